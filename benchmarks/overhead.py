@@ -48,7 +48,7 @@ def other_tools(device: str) -> dict[str, Environment]:
 
 
 def measure_all(
-    sets: Sets, wanted: list[str], seconds: float
+    sets: Sets, wanted: list[str], seconds: float, few: int
 ) -> Iterator[tuple[str, dict[str, Times]]]:
     for workload, share in (ALLOCATIONS | STEPS).items():
         if workload in wanted:
@@ -57,10 +57,17 @@ def measure_all(
     main_sets = [{name: members[name] for name in (PLAIN, CONTROL, WATCHED)} for members in sets]
     if "read_figures" in wanted:
         yield "read_figures", measure(main_sets, "read_figures", seconds / 30)
-    for age in AGES:
+    # The driver makes one process's pools at a time, so only a few sets get them.
+    for age, aged in zip(AGES, (main_sets, main_sets[:few]), strict=True):
         if age in wanted:
-            yield f"empty, after {age}", measure(main_sets, age, seconds / 10)
-            yield f"pair, after {age}", measure(main_sets, "pair", seconds / 10)
+            yield f"empty, after {age}", measure(aged, age, seconds / 10)
+            yield f"pair, after {age}", measure(aged, "pair", seconds / 10)
+
+
+def show_result(title: str, times: dict[str, Times]) -> None:
+    show(title, times)
+    if title == "read_figures":
+        print(f"  memory_allocated() over snapshot(): {ratio(times[PLAIN], times[WATCHED])}")
 
 
 def main(options: argparse.Namespace, scratch: str, records: str) -> None:
@@ -74,15 +81,13 @@ def main(options: argparse.Namespace, scratch: str, records: str) -> None:
     print(f"torch {torch.__version__}, on {options.device}", flush=True)
 
     pooled: dict[str, dict[str, Times]] = defaultdict(lambda: defaultdict(list))
-    for _ in range(options.rounds):
+    for number in range(1, options.rounds + 1):
         with started(main_variants, options.sets, costly, options.other_sets, common) as sets:
-            for title, times in measure_all(sets, wanted, options.seconds):
+            for title, times in measure_all(sets, wanted, options.seconds, options.other_sets or 1):
                 for name, own in times.items():
                     pooled[title][name] += own
-    for title, times in pooled.items():
-        show(title, times)
-        if title == "read_figures":
-            print(f"  memory_allocated() over snapshot(): {ratio(times[PLAIN], times[WATCHED])}")
+                if number == options.rounds:
+                    show_result(title, pooled[title])
 
 
 if __name__ == "__main__":

@@ -256,6 +256,19 @@ assert torch.cuda.memory_stats()["num_ooms"] == 1
     assert "Verdict: too large" in run(python, code.format("block(2000)")).stderr
 
 
+@pytest.mark.gpu
+def test_cudnns_own_search_near_the_limit_is_counted_and_not_reported(python, records):
+    code = """
+torch.backends.cudnn.benchmark = True
+layer, images = torch.nn.Conv2d(64, 64, 5).cuda(), torch.ones(32, 64, 128, 128).cuda()
+kept = block(300)
+layer(images.requires_grad_()).sum().backward()
+import memwatch
+assert memwatch.snapshot().ooms == torch.cuda.memory_stats()["num_ooms"] > 0
+"""
+    assert (said(run(python, code)), reports_in(records)) == ([], [])
+
+
 @pytest.mark.stand_in
 def test_a_process_that_has_made_a_subinterpreter_can_catch_an_oom(python):
     name = "_interpreters" if sys.version_info >= (3, 13) else "_xxsubinterpreters"

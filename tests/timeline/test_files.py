@@ -217,3 +217,21 @@ def test_resnet50_has_every_leaf_and_torchs_peak(python, traces):
     peak = json.loads(plain.stdout.splitlines()[-1])["peak_allocated_bytes"]
     assert max(trace.counters["cuda:0 allocated"]) == trace.counters["cuda:0 peak"][-1] == peak
     assert len(trace.all("layer1", "backward,gpu")) == 10
+
+
+@pytest.mark.gpu
+def test_no_wrapper_changes_a_loss_or_hides_a_layer_from_the_gpus_track(python, traces):
+    script = Path(__file__).parents[1] / "programs/wrapped_training.py"
+    runs = [
+        python.start(script),
+        python.start(script, MEMWATCH_TIMELINE=traces, MEMWATCH_MODULES=1),
+    ]
+    plain, watched = (python.finish(run) for run in runs)
+    assert (watched.stdout, warnings_in(watched.stderr)) == (plain.stdout, [])
+    trace = Trace(only_file(traces))
+    for wrapper in ("ddp", "fsdp", "fully_shard", "checkpoint"):
+        assert len(trace.all(f"{wrapper}.0", "forward,gpu")) >= 5
+        assert len(trace.all(f"{wrapper}.0", "backward,gpu")) == 5
+    assert trace.shape("graph,gpu").count("graph replay(Sequential(graphed(graphed.0") == 5
+    assert len(trace.all("AdamW", "optimizer,gpu")) == len(plain.stdout.splitlines()) == 30
+    assert (trace.unended, trace.counters["dropped events"]) == ([], [])
