@@ -20,9 +20,10 @@ from pathlib import Path
 from memwatch._record.statistics import PHASES, SNAPSHOT_STATISTICS
 from memwatch._shim.calling import Figures, check, declare
 
-# As in csrc/labels.h and csrc/perfetto.cpp.
+# As in csrc/labels.h, csrc/api_tracing.cpp and csrc/perfetto.cpp.
 NO_MODULE = 0
 GRAPH_CAPTURE = 1
+IS_WRAPPER = 1 << 24  # added to the label that enter_module() gets
 _MAX_LABEL_BYTES = 200
 _MAX_TITLE_BYTES = 100
 _MAX_MARK_BYTES = 2000

@@ -9,6 +9,7 @@ from torch import nn
 
 from memwatch._job.dynamo import never_compiled
 from memwatch._job.objects import live_instances
+from memwatch._shim.tracing import IS_WRAPPER
 
 # Where a wrapper keeps the module that it stands for. These are left out of paths.
 _WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
@@ -63,9 +64,8 @@ class Names:
                 continue
             compiled = dict(_children(module)).get("_orig_mod", module)
             texts[id(module)] = module, path or type(compiled).__name__
-            is_parallel = isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel))
             for name, child in reversed(_children(module)):
-                is_wrapped = name in _WRAPPED or (is_parallel and name == "module")
+                is_wrapped = _wraps(module, name)
                 waiting.append((child, path if is_wrapped else f"{path}.{name}".lstrip(".")))
         own_root = weakref.ref(root)
         for key, (module, text) in texts.items():
@@ -79,13 +79,19 @@ class Names:
         key = id(module)
         if key not in self._references:
             self._references[key] = weakref.ref(module, partial(self._forget, key))
-        self.labels[key] = self._label_of_text(text)
+        is_wrapper = any(_wraps(module, name) for name, _ in _children(module))
+        self.labels[key] = self._label_of_text(text) + IS_WRAPPER * is_wrapper
 
     @never_compiled
     def _forget(self, key: int, _: object) -> None:
         self.labels.pop(key, None)
         self._references.pop(key, None)
         self._roots.pop(key, None)
+
+
+def _wraps(module: nn.Module, child_name: str) -> bool:
+    parallel = nn.DataParallel, nn.parallel.DistributedDataParallel
+    return child_name in _WRAPPED or (child_name == "module" and isinstance(module, parallel))
 
 
 def _children(module: nn.Module) -> list[tuple[str, nn.Module]]:

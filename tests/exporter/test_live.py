@@ -122,7 +122,7 @@ def test_scraping_every_10_ms_spoils_no_capture(python, cuda):
     code = """
 source = torch.arange(4.0).cuda(); pause()
 captures, deadline = 0, time.monotonic() + 3
-while time.monotonic() < deadline:
+while captures < 20 or time.monotonic() < deadline:
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         copy = source.clone(); time.sleep(0.02)
     graph.replay()
@@ -145,7 +145,7 @@ pause(captures)
         done.set()
         scraper.join()
     print(captures, "captures,", len(scrapes), "scrapes")
-    assert captures > 1
+    assert len(scrapes) >= 20
     assert "headroom_bytes" in scrapes[-1]
 
 

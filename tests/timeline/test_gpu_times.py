@@ -46,6 +46,22 @@ def test_the_depth_says_which_modules_are_timed(path, each_gpu, shape):
         assert not stand_in.has_context(1 - source.device.index)
 
 
+@depth("2")
+def test_a_wrapper_and_its_module_are_one_level(path, cuda):
+    def wrapped(module):
+        return model_of(_fsdp_wrapped_module=module)
+
+    model = wrapped(model_of(a=wrapped(wrapped(model_of(b=wrapped(Layer()))))))
+    source = source_on(cuda)
+    with memwatch.timeline(path):
+        run_backward(model(source))
+    trace, timed = Trace(path), "Sequential(Sequential(a(a(a))))"
+    assert (trace.shape("forward,gpu"), trace.shape("backward,gpu")) == (
+        timed,
+        f"backward({timed})",
+    )
+
+
 @pytest.mark.stand_in
 def test_a_job_that_leaves_the_gpu_alone_gets_no_context(path):
     torch.cuda.init()

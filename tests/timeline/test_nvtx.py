@@ -1,3 +1,5 @@
+import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -22,7 +24,7 @@ def test_a_tool_gets_the_spans_and_counters(python, tmp_path, cuda):
     stand_in.compile_library("tool.so", ["nvtx_tool.cpp"], tmp_path / "tool.so")
     variables = {
         "NVTX_INJECTION64_PATH": tmp_path / "tool.so",
-        "PYTHONPATH": Path(__file__).parents[2],
+        "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[2]), *sys.path]),
     }
     output = python.run_code(JOB.format(device=cuda), MEMWATCH_NVTX=1, **variables).stdout
     lines = [line.split("\t") for line in output.splitlines()]

@@ -20,13 +20,15 @@ namespace memwatch {
 namespace {
 
 constexpr int kTakesOneArgument = 0x0008;
+constexpr Label kIsWrapper = 1 << 24;
 
 // A call through ctypes costs as much as all the rest of a module's span, so the two calls that
 // each module makes are Python built-ins.
 PythonMethod built_ins[] = {
     {"enter_module",
-     [](PythonObject*, PythonObject* label) {
-       return PyLong_FromSsize_t(spans::enter_module(PyLong_AsSsize_t(label)));
+     [](PythonObject*, PythonObject* flagged_label) {
+       const Label value = PyLong_AsSsize_t(flagged_label);
+       return PyLong_FromSsize_t(spans::enter_module(value & ~kIsWrapper, value & kIsWrapper));
      },
      kTakesOneArgument, nullptr},
     {"leave",

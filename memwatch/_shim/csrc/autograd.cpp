@@ -36,17 +36,14 @@ Context on_node(const at::RecordFunction& node) {
   if (!spans::are_wanted()) return nullptr;
   const int pass = current_pass();
   if (pass < 0) return nullptr;
-  if (spans::begin_node(pass, node.forwardThreadId(), node.seqNr())) {
+  if (spans::begin_node(&node, pass, node.forwardThreadId(), node.seqNr())) {
     const std::shared_ptr<PassEnd> end(new PassEnd{pass});
     queue_callback(default_engine(), [end] { end->report(); });
   }
-  struct Begun : at::ObserverContext {};
-  return std::make_unique<Begun>();
+  return nullptr;
 }
 
-void after_node(const at::RecordFunction&, at::ObserverContext* context) {
-  if (context != nullptr) spans::end_node();
-}
+void after_node(const at::RecordFunction& node, at::ObserverContext*) { spans::end_node(&node); }
 
 struct Step : at::ObserverContext {
   spans::Place place;

@@ -5,33 +5,31 @@
 #pragma once
 
 #include <algorithm>
-#include <deque>
 #include <mutex>
 #include <vector>
 
 #include "labels.h"
+#include "ring.h"
 
 namespace memwatch {
 
 class CallLog {
  public:
-  using Serial = uint64_t;  // 0 is no call
+  using Serial = uint64_t;
+  static constexpr Serial kNoCall = UINT64_MAX;
 
   struct Call {
-    Serial serial;
-    Serial parent;
-    Label label;
-    uint64_t first_number;
+    Serial serial = kNoCall;
+    Serial parent = kNoCall;
+    Label label = kNoModule;
+    int levels = 0;  // none for a module that shares its wrapper's
+    uint64_t first_number = 0;
   };
 
-  Call enter(Label label, uint64_t number) {
+  Call enter(Label label, int levels, uint64_t number) {
     std::lock_guard guard(lock_);
-    const Call call{first_serial_ + calls_.size(), current_, label, number};
-    calls_.push_back(call);
-    if (calls_.size() > kKept) {
-      calls_.pop_front();
-      ++first_serial_;
-    }
+    const Call call{calls_.end(), current_, label, levels, number};
+    calls_.push(call);
     switch_to(call.serial, number);
     return call;
   }
@@ -40,28 +38,21 @@ class CallLog {
     std::lock_guard guard(lock_);
     // So that inference between a forward and its backward does not push the forward out.
     const bool made_no_node = number == call.first_number;
-    if (made_no_node && !calls_.empty() && calls_.back().serial == call.serial) calls_.pop_back();
+    if (made_no_node && calls_.has(call.serial) && call.serial + 1 == calls_.end()) calls_.pop();
     switch_to(call.parent, number);
   }
 
   // The calls that were open when `number` was given out, the outermost first.
   void find(uint64_t number, std::vector<Call>& chain) {
     std::lock_guard guard(lock_);
-    // Backward runs over the newest numbers, so the search widens from there.
-    size_t reach = 512;
-    while (reach < changes_.size() && changes_[changes_.size() - reach].number > number) reach *= 4;
-    const auto from = changes_.end() - std::min(reach, changes_.size());
-    const auto after = std::partition_point(from, changes_.end(),
-                                            [&](const Change& c) { return c.number <= number; });
-    Serial serial = after == changes_.begin() ? 0 : std::prev(after)->serial;
-    for (; serial - first_serial_ < calls_.size(); serial = chain.back().parent) {
-      chain.push_back(calls_[serial - first_serial_]);
-    }
+    const uint64_t after = first_change_after(number);
+    Serial serial = after == changes_.begin() ? kNoCall : changes_[after - 1].serial;
+    for (; calls_.has(serial); serial = chain.back().parent) chain.push_back(calls_[serial]);
     std::reverse(chain.begin(), chain.end());
   }
 
  private:
-  static constexpr size_t kKept = 1 << 16;
+  static constexpr uint64_t kKept = 1 << 16;
 
   struct Change {
     uint64_t number;
@@ -70,16 +61,33 @@ class CallLog {
 
   void switch_to(Serial serial, uint64_t number) {
     current_ = serial;
-    if (!changes_.empty() && changes_.back().number == number) changes_.pop_back();
-    changes_.push_back({number, serial});
-    if (changes_.size() > 2 * kKept) changes_.pop_front();
+    const uint64_t last = changes_.end() - 1;
+    if (changes_.has(last) && changes_[last].number == number) changes_.pop();
+    changes_.push({number, serial});
+  }
+
+  // Backward runs from the newest numbers down, so the search widens from the last answer.
+  uint64_t first_change_after(uint64_t number) noexcept {
+    const auto is_after = [&](uint64_t place) { return changes_[place].number > number; };
+    uint64_t low = changes_.begin();
+    uint64_t high = changes_.has(answer_) && is_after(answer_) ? answer_ : changes_.end();
+    for (uint64_t reach = 1; low < high; reach *= 2) {
+      const uint64_t place = high - std::min(reach, (high - low + 1) / 2);
+      if (is_after(place)) {
+        high = place;
+      } else {
+        low = place + 1;
+        reach = high - low;
+      }
+    }
+    return answer_ = low;
   }
 
   SpinLock lock_;
-  std::deque<Call> calls_;
-  std::deque<Change> changes_;
-  Serial first_serial_ = 1;
-  Serial current_ = 0;
+  Serial current_ = kNoCall;
+  uint64_t answer_ = 0;
+  Ring<Call, kKept> calls_;
+  Ring<Change, 2 * kKept> changes_;
 };
 
 }  // namespace memwatch

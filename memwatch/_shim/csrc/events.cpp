@@ -45,6 +45,8 @@ bool push(Event event, bool may_use_reserve = false) noexcept {
   }
   event.time_ns = now_ns();
   queued.push_back(event);
+  // Or the next lock to be taken would wait for that store to come from memory.
+  __builtin_prefetch(queued.data() + std::min(queued.size() + 4, queued.capacity()), 1);
   return true;
 }
 

@@ -43,7 +43,7 @@ constexpr size_t kTitleBytes = 100;
 // Low sequence ids are Perfetto's own.
 Perfetto::Perfetto(uint64_t seed, std::string_view title)
     : sequence_(static_cast<uint32_t>(seed) >> 1 | 1 << 8), root_(seed >> 9), last_track_(root_) {
-  out_.bytes = first_packet(title);
+  add_root(title);
   for (uint32_t phase = 1; phase < kPhases; ++phase) {
     intern(in_interned::kCategories, phase, kPhaseNames[phase]);
   }
@@ -87,8 +87,15 @@ Perfetto::TrackId Perfetto::describe(std::string_view name, int rank, Fill fill)
 }
 
 std::string Perfetto::first_packet(std::string_view title) {
+  const size_t pending = bytes().size();
+  add_root(title);
+  std::string added(bytes().substr(pending));
+  out_.cut_to(pending);
+  return added;
+}
+
+void Perfetto::add_root(std::string_view title) {
   title = title.substr(0, kTitleBytes);
-  std::string pending = std::exchange(out_.bytes, {});
   packet([&] {
     out_.number(in_packet::kFlags, in_packet::kStateIsCleared);
     out_.message(in_packet::kTrack, [&] {
@@ -98,7 +105,6 @@ std::string Perfetto::first_packet(std::string_view title) {
       out_.text(in_track::kAbout, std::string(kTitleBytes - title.size(), ' ').append(kFormat));
     });
   });
-  return std::exchange(out_.bytes, std::move(pending));
 }
 
 Perfetto::TrackId Perfetto::add_track(std::string_view name, int rank) {

@@ -1,6 +1,7 @@
 // Perfetto's trace packets. docs/timeline.md describes how they are used.
 #pragma once
 
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -37,9 +38,11 @@ class Perfetto {
                const Arguments& arguments);
 
   // Whole packets, for the caller to write and clear.
-  std::string& bytes() { return out_.bytes; }
+  std::string_view bytes() const { return out_.bytes(); }
+  void clear() { out_.cut_to(0); }
 
  private:
+  void add_root(std::string_view title);
   template <class Fill>
   void packet(Fill fill);
   template <class Fill>

@@ -32,6 +32,7 @@ struct Frame {
   int depth = 0;  // in modules
   bool hides_modules = false;
   bool is_call = false;
+  bool is_wrapper = false;
   int pass = kNoPass;
   CallLog::Call call{};  // this call, or the one that this is the backward of
 };
@@ -42,17 +43,22 @@ struct OpenScope {
   size_t frames_below;
 };
 
+struct OpenNode {
+  const void* node;
+  size_t frames_below;
+};
+
 // Lock order: the registry's, a thread's, a call log's. Other threads seldom take a thread's.
 struct Thread {
-  std::mutex mutex;
+  SpinLock lock;
   Track track;
   std::atomic<Account>* account = &current_account;  // null once the thread has ended
   std::vector<Frame> frames;
   std::vector<OpenScope> scopes;
-  std::vector<size_t> frames_under_nodes;
   std::shared_ptr<CallLog> calls = std::make_shared<CallLog>();
 
   // Only the thread itself uses these.
+  std::vector<OpenNode> nodes;
   uint64_t last_forward_thread = 0;
   std::shared_ptr<CallLog> last_forward_calls;
   std::vector<CallLog::Call> chain;
@@ -139,7 +145,7 @@ class Membership {
   ~Membership() {
     if (!thread) return;
     std::lock_guard guard(registry->mutex);
-    std::lock_guard own_guard(thread->mutex);
+    std::lock_guard own_guard(thread->lock);
     thread->account = nullptr;
     registry->threads.erase(thread);
     registry->tracks_in_use.erase(thread->track.key());
@@ -166,7 +172,7 @@ Place entering(Begin begin) noexcept try {
   const bool is_wanted = are_wanted();
   if (!is_wanted && !membership.thread) return 0;
   Thread& thread = this_thread();
-  std::lock_guard guard(thread.mutex);
+  std::lock_guard guard(thread.lock);
   const Place place = thread.frames.size();
   if (is_wanted && !begin(thread)) return kNeedsLabel;
   thread.update_account();
@@ -175,10 +181,12 @@ Place entering(Begin begin) noexcept try {
   return PTRDIFF_MAX;
 }
 
-void push_call(Thread& thread, Label label) {
-  Frame& frame = thread.push(label, Phase::kForward, 1);
-  frame.call = thread.calls->enter(label, autograd::next_sequence_number());
+void push_call(Thread& thread, Label label, bool is_wrapper = false) {
+  const int levels = thread.frames.empty() || !thread.frames.back().is_wrapper;
+  Frame& frame = thread.push(label, Phase::kForward, levels);
+  frame.call = thread.calls->enter(label, levels, autograd::next_sequence_number());
   frame.is_call = true;
+  frame.is_wrapper = is_wrapper;
 }
 
 void find_chain(Thread& thread, uint64_t forward_thread, int64_t sequence_number) {
@@ -198,10 +206,10 @@ bool are_wanted() noexcept {
   return is_charging.load(relaxed) || events::is_on.load(relaxed) || nvtx::is_on.load(relaxed);
 }
 
-Place enter_module(Label label) noexcept {
-  return entering([label](Thread& thread) {
+Place enter_module(Label label, bool is_wrapper) noexcept {
+  return entering([=](Thread& thread) {
     if (thread.hides_modules()) return true;
-    if (label != kNoModule) push_call(thread, label);
+    if (label != kNoModule) push_call(thread, label, is_wrapper);
     return label != kNoModule;
   });
 }
@@ -227,24 +235,25 @@ Place enter(Label label, Phase phase) noexcept {
 void leave(Place place) noexcept try {
   Thread* const thread = membership.thread.get();
   if (thread == nullptr) return;
-  std::lock_guard guard(thread->mutex);
+  std::lock_guard guard(thread->lock);
   thread->pop_to(place);
   thread->update_account();
 } catch (const std::exception&) {
 }
 
 // A module's backward span stays open from one node to the next, for as long as they are its own.
-bool begin_node(int pass, uint64_t forward_thread, int64_t sequence_number) noexcept try {
+bool begin_node(const void* node, int pass, uint64_t forward_thread,
+                int64_t sequence_number) noexcept try {
   Thread& thread = this_thread();
   // AccumulateGrad has no number. It runs just after the node that made its gradient.
   const bool has_number = sequence_number >= 0;
   thread.chain.clear();
   if (has_number) find_chain(thread, forward_thread, sequence_number);
 
-  std::lock_guard guard(thread.mutex);
+  std::lock_guard guard(thread.lock);
   auto& frames = thread.frames;
   // A node may run a backward pass of its own, whose spans go within that node's.
-  const size_t floor = thread.frames_under_nodes.empty() ? 0 : thread.frames_under_nodes.back();
+  const size_t floor = thread.nodes.empty() ? 0 : thread.nodes.back().frames_below;
   size_t place = frames.size();
   while (place > floor && frames[place - 1].pass != kNoPass) --place;
   const bool joins = place == frames.size() || frames[place].pass != pass;
@@ -260,31 +269,30 @@ bool begin_node(int pass, uint64_t forward_thread, int64_t sequence_number) noex
                          frames[place].call.label == call.label;
     if (!is_open) {
       thread.pop_to(place);
-      Frame& frame = thread.push(call.label, Phase::kBackward, 1);
+      Frame& frame = thread.push(call.label, Phase::kBackward, call.levels);
       frame.call = call;
       frame.pass = pass;
     }
     ++place;
   }
   if (has_number) thread.pop_to(place);
-  thread.frames_under_nodes.push_back(frames.size());
+  thread.nodes.push_back({node, frames.size()});
   thread.update_account();
   return joins;
 } catch (const std::exception&) {
   return false;
 }
 
-void end_node() noexcept {
+void end_node(const void* node) noexcept {
   Thread* const thread = membership.thread.get();
-  if (thread == nullptr) return;
-  std::lock_guard guard(thread->mutex);
-  if (!thread->frames_under_nodes.empty()) thread->frames_under_nodes.pop_back();
+  if (thread && !thread->nodes.empty() && thread->nodes.back().node == node)
+    thread->nodes.pop_back();
 }
 
 void end_pass(int pass) noexcept try {
   std::lock_guard guard(registry->mutex);
   for (const auto& thread : registry->threads) {
-    std::lock_guard own_guard(thread->mutex);
+    std::lock_guard own_guard(thread->lock);
     size_t place = thread->frames.size();
     while (place > 0 && thread->frames[place - 1].pass == pass) --place;
     thread->pop_to(place);
@@ -301,7 +309,7 @@ uint64_t open_scope(Label label, Phase phase) noexcept try {
   const Track track = registry->take_track(Track::kScopes);
   registry->scopes[id] = {Span(track, label, phase, 0, false), track, membership.thread};
   if (phase == Phase::kScope) {
-    std::lock_guard own_guard(thread.mutex);
+    std::lock_guard own_guard(thread.lock);
     thread.scopes.push_back({id, account_of(label, phase), thread.frames.size()});
     thread.update_account();
   }
@@ -317,7 +325,7 @@ void close_scope(uint64_t id) noexcept {
   auto& [span, track, thread] = closing.mapped();
   span.end();
   registry->tracks_in_use.erase(track.key());
-  std::lock_guard own_guard(thread->mutex);
+  std::lock_guard own_guard(thread->lock);
   auto& open = thread->scopes;
   open.erase(std::remove_if(open.begin(), open.end(), [&](auto& each) { return each.id == id; }),
              open.end());

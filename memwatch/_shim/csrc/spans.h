@@ -16,15 +16,18 @@ bool are_wanted() noexcept;
 using Place = ptrdiff_t;
 constexpr Place kNeedsLabel = -1;
 // With kNoModule it begins nothing, and gives kNeedsLabel unless the call would not be shown.
-Place enter_module(Label label) noexcept;
+// A wrapper, such as DDP, and the module within it make one level.
+Place enter_module(Label label, bool is_wrapper) noexcept;
 // Modules within a compiled region are not shown. With kNoModule, nor is the region itself.
 Place enter_region(Label label) noexcept;
 Place enter(Label label, Phase phase) noexcept;
 void leave(Place place) noexcept;
 
 // Returns whether this thread has just joined the backward pass, whose end must then be reported.
-bool begin_node(int pass, uint64_t forward_thread, int64_t sequence_number) noexcept;
-void end_node() noexcept;
+bool begin_node(const void* node, int pass, uint64_t forward_thread,
+                int64_t sequence_number) noexcept;
+// Does nothing for a node that was not begun.
+void end_node(const void* node) noexcept;
 void end_pass(int pass) noexcept;
 
 // These may overlap, and end on any thread. 0 is no scope.

@@ -18,7 +18,7 @@ constexpr std::array kCounters{" allocated", " reserved", " peak", " graph pools
 // Room that is kept for one more event and the last note, and for each span's end.
 constexpr int64_t kRoomToFinish = 4096;
 constexpr int64_t kRoomForAnEnd = 48;
-constexpr size_t kFlushBytes = 1 << 20;
+constexpr size_t kFlushBytes = 1 << 17;  // small enough to stay in the CPU's cache
 
 // From the top: notes, scopes, threads, GPU times, then the counters with the CPU's last.
 int rank_of(Track track, int device) {
@@ -222,7 +222,7 @@ void Trace::finish() {
 }
 
 void Trace::flush() {
-  std::string& bytes = out_.bytes();
+  const std::string_view bytes = out_.bytes();
   if (is_finished_ || bytes.empty()) return;
   if (const char* cause = file_.write(bytes, written_bytes_)) {
     file_.cut_to(written_bytes_);  // to whole packets
@@ -230,7 +230,7 @@ void Trace::flush() {
     is_finished_ = true;
   }
   written_bytes_ += bytes.size();
-  bytes.clear();
+  out_.clear();
 }
 
 }  // namespace memwatch
