@@ -20,10 +20,9 @@ from pathlib import Path
 from memwatch._record.statistics import PHASES, SNAPSHOT_STATISTICS
 from memwatch._shim.calling import Figures, check, declare
 
-# As in csrc/labels.h, csrc/api_tracing.cpp and csrc/perfetto.cpp.
+# As in csrc/labels.h and csrc/perfetto.cpp.
 NO_MODULE = 0
 GRAPH_CAPTURE = 1
-IS_WRAPPER = 1 << 24  # added to the label that enter_module() gets
 _MAX_LABEL_BYTES = 200
 _MAX_TITLE_BYTES = 100
 _MAX_MARK_BYTES = 2000
@@ -41,6 +40,8 @@ class Tracing:
             ("built_in", ctypes.py_object, [c_int]),
             ("follow_autograd", c_char_p, []),
             ("label", c_uint32, [c_char_p, c_size_t, c_bool]),
+            ("name_module", None, [c_void_p, c_uint32, c_bool]),
+            ("forget_module", None, [c_void_p]),
             ("label_text", c_size_t, [c_uint32, c_char_p]),
             ("read_balances", c_int64, [c_int, c_int64, c_void_p, c_void_p, c_int64]),
             ("enter_region", c_ssize_t, [c_uint32]),
@@ -60,7 +61,7 @@ class Tracing:
             ("set_timeline_title", c_char_p, [c_uint64, c_char_p]),
             ("stop_timeline", c_bool, [c_uint64]),
         )
-        self.enter_module: Callable[[int], int] = dll.memwatch_built_in(0)
+        self.enter_module: Callable[[object], int] = dll.memwatch_built_in(0)
         self.leave: Callable[[int], object] = dll.memwatch_built_in(1)
         self.is_charging = False
         self._accounts: dict[int, tuple[str, str]] = {}
@@ -78,6 +79,12 @@ class Tracing:
     def label(self, text: str, *, is_scope: bool = False) -> int:
         data = _encoded(text, _MAX_LABEL_BYTES)
         return int(self._dll.memwatch_label(data, len(data), is_scope))
+
+    def name_module(self, module_id: int, text: str, *, is_wrapper: bool = False) -> None:
+        self._dll.memwatch_name_module(module_id, self.label(text), is_wrapper)
+
+    def forget_module(self, module_id: int) -> None:
+        self._dll.memwatch_forget_module(module_id)
 
     def account_name(self, account: int) -> tuple[str, str]:
         """The module or scope, and the phase."""

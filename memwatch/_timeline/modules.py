@@ -11,13 +11,12 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from memwatch._job.dynamo import passed_over
-from memwatch._shim.tracing import NO_MODULE, Tracing
+from memwatch._shim.tracing import Tracing
 from memwatch._timeline.names import Names
 
 
 def follow_modules(tracing: Tracing) -> None:
-    names = Names(tracing.label)
-    call, label_of = nn.Module.__call__, names.labels.get
+    names, call = Names(tracing), nn.Module.__call__
     enter, leave = tracing.enter_module, tracing.leave
     # torch's own __call__ does no more than this. Doing it here saves a frame for each module.
     only_chooses = getattr(getattr(call, "__code__", None), "co_names", ()) == (
@@ -30,9 +29,9 @@ def follow_modules(tracing: Tracing) -> None:
     def call_in_span(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():  # as when a subclass's __call__ calls super()'s
             return call(self, *args, **kwargs)
-        place = enter(label_of(id(self), NO_MODULE))
+        place = enter(self)
         if place < 0:
-            place = enter(names.add(self))
+            place = names.enter_new(self)
         try:
             if only_chooses:
                 return (self._compiled_call_impl or self._call_impl)(*args, **kwargs)

@@ -2,14 +2,14 @@
 
 import time
 import weakref
-from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 from torch import nn
 
 from memwatch._job.dynamo import never_compiled
 from memwatch._job.objects import live_instances
-from memwatch._shim.tracing import IS_WRAPPER
+from memwatch._shim.tracing import Tracing
 
 # Where a wrapper keeps the module that it stands for. These are left out of paths.
 _WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
@@ -19,22 +19,27 @@ _SEARCH_SHARE = 0.002
 
 
 class Names:
-    def __init__(self, label_of_text: Callable[[str], int]) -> None:
-        self.labels: dict[int, int] = {}  # by id(), since a module need not be hashable
-        self._label_of_text = label_of_text
+    def __init__(self, tracing: Tracing) -> None:
+        self._tracing = tracing
+        # By id(), since a module need not be hashable.
         self._references: dict[int, weakref.ref[nn.Module]] = {}
         self._roots: dict[int, weakref.ref[nn.Module]] = {}
         self._searches = 0
         self._next_search = 0.0
 
     @never_compiled
-    def add(self, module: nn.Module) -> int:
-        """Labels a module that has just been called for the first time, and all of its model."""
-        try:
+    def enter_new(self, module: nn.Module) -> int:
+        """Names a module that is called for the first time, and all of its model, and enters it."""
+        with suppress(Exception):  # it is half made, or another thread is changing it
             self._label_tree(self._outermost(module))
-            return self.labels[id(module)]
-        except Exception:  # it is half made, or another thread is changing it
-            return self._label_of_text(type(module).__name__)
+        if (place := self._tracing.enter_module(module)) >= 0:
+            return place
+        stand_in = object()  # so that the next call tries again
+        self._tracing.name_module(id(stand_in), type(module).__name__)
+        try:
+            return self._tracing.enter_module(stand_in)
+        finally:
+            self._tracing.forget_module(id(stand_in))
 
     def _outermost(self, module: nn.Module) -> nn.Module:
         """A job may call only a model's parts, and a part has no link to its owner."""
@@ -80,11 +85,11 @@ class Names:
         if key not in self._references:
             self._references[key] = weakref.ref(module, partial(self._forget, key))
         is_wrapper = any(_wraps(module, name) for name, _ in _children(module))
-        self.labels[key] = self._label_of_text(text) + IS_WRAPPER * is_wrapper
+        self._tracing.name_module(key, text, is_wrapper=is_wrapper)
 
     @never_compiled
     def _forget(self, key: int, _: object) -> None:
-        self.labels.pop(key, None)
+        self._tracing.forget_module(key)
         self._references.pop(key, None)
         self._roots.pop(key, None)
 

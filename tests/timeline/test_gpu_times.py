@@ -46,6 +46,18 @@ def test_the_depth_says_which_modules_are_timed(path, each_gpu, shape):
         assert not stand_in.has_context(1 - source.device.index)
 
 
+def test_one_layers_backward_ends_at_the_instant_that_the_next_begins(path, cuda):
+    model, source = model_of(a=Layer(), b=Layer(), c=Layer()), source_on(cuda)
+    with memwatch.timeline(path):
+        for _ in range(3):
+            run_backward(model(source))
+    passes = Trace(path).all("Sequential", "backward,gpu")
+    assert len(passes) == 3
+    for whole in passes:
+        c, b, a = whole.children
+        assert whole.start == c.start < c.end == b.start < b.end == a.start < a.end == whole.end
+
+
 @depth("2")
 def test_a_wrapper_and_its_module_are_one_level(path, cuda):
     def wrapped(module):

@@ -2,6 +2,7 @@
 
 import gc
 import pickle
+import random
 import threading
 import weakref
 
@@ -165,6 +166,32 @@ def test_inference_between_a_forward_and_its_backward_does_not_lose_the_names(pa
             other(output)
         run_backward(output)
     assert Trace(path).shape("backward") == "backward(Sequential(a))"
+
+
+def test_a_backward_finds_its_modules_in_any_order_and_after_the_log_has_wrapped(path):
+    models = {name: model_of(**{name: nn.Tanh()}) for name in "abcdefg"}
+    source, other = source_on("cpu"), nn.Tanh()
+    order = random.Random(0).choices(list(models), k=200)
+    with memwatch.timeline(path.with_suffix(".earlier")):
+        for _ in range(65_500):
+            other(source)
+    with memwatch.timeline(path):
+        outputs = [(name, models[name](source)) for name in order]
+        random.Random(1).shuffle(outputs)
+        for _, output in outputs:
+            run_backward(output)
+    expected = " ".join(f"backward(Sequential({name}))" for name, _ in outputs)
+    assert Trace(path).shape("backward") == expected
+
+
+def test_a_module_that_cannot_be_searched_has_its_classs_name_until_it_can(path):
+    model = model_of(a=nn.Tanh())
+    model._modules[3] = torch.tanh  # no module, and so it has no children to ask for
+    with memwatch.timeline(path):
+        model.a(source_on("cpu"))
+        del model._modules[3]
+        model(source_on("cpu"))
+    assert Trace(path).shape("forward") == "Tanh Sequential(a)"
 
 
 def test_no_module_or_tensor_is_kept_alive(path, device):

@@ -20,15 +20,14 @@ namespace memwatch {
 namespace {
 
 constexpr int kTakesOneArgument = 0x0008;
-constexpr Label kIsWrapper = 1 << 24;
 
 // A call through ctypes costs as much as all the rest of a module's span, so the two calls that
 // each module makes are Python built-ins.
 PythonMethod built_ins[] = {
     {"enter_module",
-     [](PythonObject*, PythonObject* flagged_label) {
-       const Label value = PyLong_AsSsize_t(flagged_label);
-       return PyLong_FromSsize_t(spans::enter_module(value & ~kIsWrapper, value & kIsWrapper));
+     [](PythonObject*, PythonObject* module) {
+       const auto [label, is_wrapper] = labels::of_module(module);
+       return PyLong_FromSsize_t(spans::enter_module(label, is_wrapper));
      },
      kTakesOneArgument, nullptr},
     {"leave",
@@ -66,6 +65,15 @@ MEMWATCH_EXPORT Label memwatch_label(const char* text, size_t size, bool is_scop
   Label label = kOthers;
   message_of_failure([&] { label = labels::intern({text, size}, is_scope); });
   return label;
+}
+
+MEMWATCH_EXPORT void memwatch_name_module(const void* module, Label label,
+                                          bool is_wrapper) noexcept {
+  message_of_failure([&] { labels::set_module(module, {label, is_wrapper}); });
+}
+
+MEMWATCH_EXPORT void memwatch_forget_module(const void* module) noexcept {
+  labels::forget_module(module);
 }
 
 // Fills `text`, which has room for labels::kMaxBytes, and gives the size.

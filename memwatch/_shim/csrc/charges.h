@@ -4,6 +4,7 @@
 #include <c10/util/flat_hash_map.h>
 
 #include <atomic>
+#include <memory>
 #include <vector>
 
 #include "labels.h"
@@ -20,22 +21,26 @@ struct Balance {
   int64_t bytes;
 };
 
+// Between two allocations, a job pushes the table out of the CPU's caches. So changes wait in a
+// list, and are entered together.
 class Charges {
  public:
   // Positive bytes allocate the block, and negative ones free it.
-  void change(const void* block, int64_t bytes) noexcept try {
-    if (bytes < 0 && !blocks_.empty()) forget(block);
-    if (bytes <= 0 || !is_charging.load(std::memory_order_relaxed)) return;
-    const Account account = current_account.load(std::memory_order_relaxed);
-    if (account == kNoAccount) return;
-    if (account >= totals_.size()) totals_.resize(account + 1);
-    if (blocks_.emplace(block, Balance{account, bytes}).second) totals_[account] += bytes;
-  } catch (const std::bad_alloc&) {
-    // The block then counts as nobody's.
+  void change(const void* block, int64_t bytes) noexcept {
+    Account account = kNoAccount;
+    if (bytes > 0 && is_charging.load(std::memory_order_relaxed)) {
+      account = current_account.load(std::memory_order_relaxed);
+    }
+    if (account == kNoAccount && (bytes >= 0 || waiting_ == nullptr)) return;
+    if (waiting_ == nullptr) waiting_.reset(new (std::nothrow) Change[kMostWaiting]);
+    if (waiting_ == nullptr) return;  // the block then counts as nobody's
+    waiting_[waiting_count_] = {block, {account, bytes}};
+    if (++waiting_count_ == kMostWaiting) enter_waiting();
   }
 
   // They add up to `allocated_bytes`, since what is charged to nobody else goes to kNoAccount.
-  std::vector<Balance> balances(int64_t allocated_bytes) const {
+  std::vector<Balance> balances(int64_t allocated_bytes) {
+    enter_waiting();
     std::vector<Balance> result;
     for (Account account = 0; account < totals_.size(); ++account) {
       if (totals_[account] != 0) result.push_back({account, totals_[account]});
@@ -45,12 +50,34 @@ class Charges {
     return result;
   }
 
-  Account account_of_block(const void* block) const noexcept {
+  Account account_of_block(const void* block) noexcept {
+    enter_waiting();
     const auto found = blocks_.find(block);
     return found == blocks_.end() ? kNoAccount : found->second.account;
   }
 
  private:
+  static constexpr size_t kMostWaiting = 2048;
+
+  struct Change {
+    const void* block;
+    Balance balance;
+  };
+
+  [[gnu::noinline]] void enter_waiting() noexcept {
+    for (size_t i = 0; i < waiting_count_; ++i) {
+      const auto& [block, balance] = waiting_[i];
+      balance.bytes < 0 ? forget(block) : charge(block, balance);
+    }
+    waiting_count_ = 0;
+  }
+
+  void charge(const void* block, const Balance& balance) noexcept try {
+    if (balance.account >= totals_.size()) totals_.resize(balance.account + 1);
+    if (blocks_.emplace(block, balance).second) totals_[balance.account] += balance.bytes;
+  } catch (const std::bad_alloc&) {
+  }
+
   void forget(const void* block) noexcept {
     if (const auto found = blocks_.find(block); found != blocks_.end()) {
       totals_[found->second.account] -= found->second.bytes;
@@ -58,6 +85,8 @@ class Charges {
     }
   }
 
+  std::unique_ptr<Change[]> waiting_;  // null until a block is charged
+  size_t waiting_count_ = 0;
   ska::flat_hash_map<const void*, Balance> blocks_;
   std::vector<int64_t> totals_;
 };

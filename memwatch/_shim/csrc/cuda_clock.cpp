@@ -46,6 +46,10 @@ cudaError_t Clock::read_device_time(cudaEvent_t event, int64_t& time_ns) {
 
 bool Clock::read_next(Lane& lane, std::vector<cudaEvent_t>& spent) {
   const Point& point = lane.unread.front();
+  if (point.event == nullptr) {
+    hold(lane, {point.edge.is_begin, point.edge.label, point.edge.phase, lane.last_read_ns});
+    return true;
+  }
   int64_t time_ns = 0;
   if (point.replay && !point.graph->settle(*point.replay)) return false;
   const cudaError_t error =
@@ -64,6 +68,7 @@ bool Clock::read_next(Lane& lane, std::vector<cudaEvent_t>& spent) {
     return true;
   }
 
+  lane.last_read_ns = time_ns;
   const bool is_overwritten = point.replay && point.replay->state == Replay::kOverwritten;
   const Label label = is_overwritten ? Label{kOverwrittenReplay} : point.edge.label;
   hold(lane, {point.edge.is_begin, label, point.edge.phase, time_ns});

@@ -18,8 +18,8 @@ struct Point {
   DeviceIndex device;
   cudaStream_t stream;
   events::Track track;
-  Edge edge;  // with the host's time
-  cudaEvent_t event;
+  Edge edge;                               // with the host's time
+  cudaEvent_t event;                       // null if it has the time of the point before it
   bool is_recorded = true;                 // if not, it is the end of a span that must be left out
   std::shared_ptr<Graph> graph = nullptr;  // with `replay`, at the start of one
   std::shared_ptr<Replay> replay = nullptr;
@@ -36,6 +36,7 @@ class Clock {
   struct Lane {
     events::Track track;
     std::deque<Point> unread;
+    int64_t last_read_ns = 0;
     // Held until the outermost has ended, or for a while, so that the clocks' difference can
     // settle.
     std::vector<events::Event> held;

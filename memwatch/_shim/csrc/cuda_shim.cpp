@@ -18,11 +18,7 @@
 namespace memwatch::cuda {
 namespace {
 
-[[gnu::noinline]] void tell_observers(size_t size) {
-  if (events::is_on.load(std::memory_order_relaxed) && size != 0) {
-    timing::device_last_allocated_on = c10::cuda::current_device();
-  }
-  if (!origins::are_wanted.load(std::memory_order_relaxed)) return;
+[[gnu::noinline]] void note_origin(size_t size) {
   if (workspaces::excuse_all()) {
     ledger_of(c10::cuda::current_device()).with_watch([](Watch& watch) { watch.settle(); });
   }
@@ -30,8 +26,7 @@ namespace {
 }
 
 inline void before_allocating(size_t size) {
-  constexpr auto relaxed = std::memory_order_relaxed;
-  if (events::is_on.load(relaxed) || origins::are_wanted.load(relaxed)) tell_observers(size);
+  if (origins::are_wanted.load(std::memory_order_relaxed)) note_origin(size);
 }
 
 template <class Allocate>
@@ -81,7 +76,11 @@ void Shim::init(int device_count) {
 
 c10::DataPtr Shim::allocate(size_t size) {
   before_allocating(size);
-  return mode::is_direct() ? allocate_uncached(size) : allocate_cached(size);
+  c10::DataPtr block = mode::is_direct() ? allocate_uncached(size) : allocate_cached(size);
+  if (events::is_on.load(std::memory_order_relaxed) && size != 0) {
+    timing::device_last_allocated_on = block.device().index();
+  }
+  return block;
 }
 
 void* Shim::raw_alloc(size_t size) {

@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <map>
 #include <mutex>
+#include <tuple>
 
 #include "cuda_captures.h"
 #include "cuda_clock.h"
@@ -113,7 +114,22 @@ void need_reader() {
   threads::start(keep_reading);
 }
 
+struct Instant {
+  bool is_open = false;
+  // Where the last point went, if its time will be known.
+  std::optional<std::tuple<DeviceIndex, cudaStream_t, uint64_t>> lane;
+
+  bool has_event_for(const Stamp& stamp) const {
+    return lane == std::tuple(stamp.device, stamp.stream, stamp.track.key());
+  }
+};
+thread_local Instant instant;
+
 void hand_over(Point point) {
+  instant.lane.reset();
+  if (instant.is_open && point.is_recorded) {
+    instant.lane.emplace(point.device, point.stream, point.track.key());
+  }
   std::lock_guard guard(shared->lock);
   shared->recorded.push_back(std::move(point));
 }
@@ -190,6 +206,9 @@ thread_local Launch launch;
 
 void set_depth(int depth) { max_depth = depth; }
 
+OneInstant::OneInstant() noexcept { instant.is_open = true; }
+OneInstant::~OneInstant() { instant = {}; }
+
 Stamp begin(events::Track track, Label label, Phase phase, int depth) noexcept try {
   if (depth > max_depth.load(std::memory_order_relaxed) || !is_timing()) return {};
   // A model need not be on the current device. Autograd does set it.
@@ -199,6 +218,11 @@ Stamp begin(events::Track track, Label label, Phase phase, int depth) noexcept t
   if (!ledger_of(device).is_used()) return {};  // an event would open a context
   const OnDevice on_device(device);
   Stamp stamp{device, c10::cuda::getCurrentCUDAStream(device), track, phase, nullptr, nullptr, 0};
+  const Edge edge{true, label, phase, events::now_ns()};
+  if (instant.has_event_for(stamp) && (stamp.end_event = take_event(device))) {
+    hand_over({device, stamp.stream, track, edge, nullptr});
+    return stamp;
+  }
   if (const uint64_t capture = capture_on(stamp.stream)) {
     stamp.graph = graph_of(capture);
     if (!stamp.graph || stamp.graph->stream != stamp.stream) return {};
@@ -206,7 +230,6 @@ Stamp begin(events::Track track, Label label, Phase phase, int depth) noexcept t
     stamp.place = place;
     return place < 0 ? Stamp() : stamp;
   }
-  const Edge edge{true, label, phase, events::now_ns()};
   const auto [first, second] = record_start(device, stamp.stream);
   if (first == nullptr) return {};
   stamp.end_event = second;
@@ -223,10 +246,14 @@ void end(const Stamp& stamp) noexcept try {
   const bool can_end =
       stamp.phase == Phase::kBackward ||
       (!has_moved && c10::cuda::getCurrentCUDAStream(stamp.device) == stamp.stream);
+  const Edge edge{false, kNoModule, Phase::kNone, events::now_ns()};
+  if (can_end && !stamp.graph && instant.has_event_for(stamp)) {
+    give_back(stamp.device, stamp.end_event);
+    return hand_over({stamp.device, stamp.stream, stamp.track, edge, nullptr});
+  }
   const OnDevice on_device(stamp.device);
   const uint64_t capture = can_end ? capture_on(stamp.stream) : UINT64_MAX;
   if (stamp.graph) return stamp.graph->end(stamp.place, capture == stamp.graph->capture_id);
-  const Edge edge{false, kNoModule, Phase::kNone, events::now_ns()};
   const bool is_recorded = capture == 0 && succeeds(cudaEventRecord(stamp.end_event, stamp.stream));
   hand_over({stamp.device, stamp.stream, stamp.track, edge, stamp.end_event, is_recorded});
 } catch (const std::exception&) {

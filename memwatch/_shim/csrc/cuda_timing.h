@@ -35,6 +35,14 @@ void set_depth(int depth);
 Stamp begin(events::Track track, Label label, Phase phase, int depth) noexcept;
 void end(const Stamp& stamp) noexcept;
 
+// For a stretch in which this thread launches nothing. Its starts and ends share one event.
+class OneInstant {
+ public:
+  OneInstant() noexcept;
+  OneInstant(const OneInstant&) = delete;
+  ~OneInstant();
+};
+
 // Just after a capture has begun on the current stream. Gives the graph's id, or 0.
 uint64_t capture_has_begun() noexcept;
 // With `keep_events`, for a graph that may live on in a copy.

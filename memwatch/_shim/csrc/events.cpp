@@ -37,14 +37,14 @@ struct Queue {
 Queue& queue = *new Queue;
 
 // The time is read under the lock, so that the queue is in order.
-bool push(Event event, bool may_use_reserve = false) noexcept {
+[[gnu::always_inline]] inline bool push(const Event& event, bool may_use_reserve = false) noexcept {
   auto& queued = queue.batch.events;
   if (!(may_use_reserve ? queued.size() < queued.capacity() : queue.has_room())) {
     ++queue.batch.dropped;
     return false;
   }
-  event.time_ns = now_ns();
   queued.push_back(event);
+  queued.back().time_ns = now_ns();
   // Or the next lock to be taken would wait for that store to come from memory.
   __builtin_prefetch(queued.data() + std::min(queued.size() + 4, queued.capacity()), 1);
   return true;

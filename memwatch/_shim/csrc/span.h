@@ -10,6 +10,12 @@
 
 namespace memwatch {
 
+#ifdef MEMWATCH_CUDA
+using cuda::timing::OneInstant;
+#else
+struct OneInstant {};
+#endif
+
 class Span {
  public:
   Span() = default;
