@@ -55,6 +55,7 @@ def duration(seconds: float) -> str:
 class Worker:
     def __init__(self, variables: Environment) -> None:
         self._variables = variables
+        self.is_another_tool = "PEER" in variables
         self._process = subprocess.Popen(
             [sys.executable, Path(__file__).with_name("workloads.py")],
             env={**clean_environment(), **_QUIET, **variables},
@@ -124,15 +125,17 @@ def warm_up(sets: Sets, workload: str, cores: int = 1) -> None:
 
 
 def measure(sets: Sets, workload: str, seconds: float, cores: int = 1) -> dict[str, Times]:
-    """Takes turns for about that long."""
+    """Takes turns for about that long. The other tools are slow, and stop after a fifth."""
     warm_up(sets, workload, cores)
     times: dict[str, Times] = {name: [[] for _ in sets] for name in sets[0]}
-    generator, deadline = random.Random(0), time.monotonic() + seconds
-    while time.monotonic() < deadline:
+    generator, start, spent = random.Random(0), time.monotonic(), 0.0
+    while spent < seconds:
         for number, members in enumerate(sets):
             for name in generator.sample(list(members), len(members)):
-                members[name].ask(workload)
-                times[name][number].append(members[name].answer())
+                if spent < seconds / 5 or not members[name].is_another_tool:
+                    members[name].ask(workload)
+                    times[name][number].append(members[name].answer())
+        spent = time.monotonic() - start
     return times
 
 

@@ -1,6 +1,6 @@
 """What memwatch costs a running job, beside plain torch and the other tools.
 
-It needs a GPU with about 60 GiB at the default number of sets, torchvision and transformers.
+It needs a GPU with about 65 GiB at the default number of sets, torchvision and transformers.
 """
 
 import argparse
@@ -92,10 +92,10 @@ def main(options: argparse.Namespace, scratch: str, records: str) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sets", type=int, default=8, help="of processes")
-    parser.add_argument("--other-sets", type=int, default=3, help="that have the other tools too")
-    parser.add_argument("--rounds", type=int, default=1, help="of fresh sets, to narrow the spread")
-    parser.add_argument("--seconds", type=float, default=120, help="for each step in each round")
+    parser.add_argument("--sets", type=int, default=7, help="of processes")
+    parser.add_argument("--other-sets", type=int, default=2, help="that have the other tools too")
+    parser.add_argument("--rounds", type=int, default=2, help="of fresh sets, to narrow the spread")
+    parser.add_argument("--seconds", type=float, default=50, help="for each step in each round")
     parser.add_argument("--only", nargs="+", choices=WORKLOADS)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     with (

@@ -1,6 +1,7 @@
 """The tools that memwatch is measured beside. PEER names the one that a process runs under."""
 
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 
 PEER = os.environ.get("PEER")
+warnings.filterwarnings("ignore", ".*Profiler clears events")
 _trackers: list[Any] = []
 
 

@@ -41,7 +41,8 @@ def _mean(step: steps.Step, calls: int) -> Timer:
 
     def run() -> float:
         _batch(whole_step, 1)
-        return _batch(whole_step, calls if DEVICE == "cuda" else 1)
+        is_slow = DEVICE == "cpu" or peers.PEER == "memtracker"
+        return _batch(whole_step, 1 if is_slow else calls)
 
     return run
 
@@ -152,6 +153,7 @@ if __name__ == "__main__":
             gc.collect()
             torch.cuda.empty_cache()
             timer = globals()[name.strip()]()
+            torch.cuda.empty_cache()  # of what building a model left, since all share one GPU
         with peers.watching():
             seconds = timer()
         if IS_WATCHED:
