@@ -2,11 +2,16 @@
 
 import threading
 import time
+from contextlib import ExitStack
 from statistics import median
 
 import pytest
 import torch
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
+    CheckpointImpl,
+    checkpoint_wrapper,
+)
 
 import memwatch
 from tests import stand_in
@@ -74,6 +79,31 @@ def test_a_wrapper_and_its_module_are_one_level(path, cuda):
     )
 
 
+@depth("2")
+def test_a_recomputed_forward_has_the_level_of_the_first(path, cuda):
+    model = model_of(a=checkpoint_wrapper(Layer(), CheckpointImpl.REENTRANT))
+    source = source_on(cuda)
+    with memwatch.timeline(path):
+        run_backward(model(source))
+    assert Trace(path).shape("backward,gpu") == "backward(Sequential(a(a backward(a))))"
+
+
+def test_a_timeline_that_begins_within_a_backward_pass_has_the_rest_of_it(path, tmp_path, cuda):
+    model, source = model_of(a=Layer(), b=Layer(), c=Layer()), source_on(cuda)
+    with ExitStack() as stack:
+
+        def change_timelines(_):
+            stack.close()
+            time.sleep(0.3)  # the thread that reads events ends meanwhile
+            stack.enter_context(memwatch.timeline(path))
+
+        stack.enter_context(memwatch.timeline(tmp_path / "first"))
+        hidden = model.b(model.a(source))
+        hidden.register_hook(change_timelines)
+        run_backward(model.c(hidden))
+    assert [span.name for span in Trace(path).all(category="backward,gpu")] == ["b", "a"]
+
+
 @pytest.mark.stand_in
 def test_a_job_that_leaves_the_gpu_alone_gets_no_context(path):
     torch.cuda.init()
@@ -96,9 +126,16 @@ def test_a_model_off_the_current_gpu_is_timed_on_its_own_and_opens_no_context(pa
 
 
 @pytest.mark.stand_in
-def test_a_span_that_moves_to_another_gpu_gets_no_time(path):
+@pytest.mark.parametrize("is_raw", [False, True])
+def test_a_span_that_moves_to_another_gpu_gets_no_time(path, is_raw):
     model = model_of(a=Layer(forward=1), move=nn.Identity(), b=Layer(forward=1))
-    model.move.forward = lambda source: source_on("cuda:1")
+    moved = source_on("cuda:1")
+
+    def move(source):
+        torch.cuda.caching_allocator_alloc(512, 1) if is_raw else block(1, "cuda:1")
+        return moved
+
+    model.move.forward = move
     with memwatch.timeline(path):
         model(source_on("cuda:0"))
     timed = {span.name: span.track for span in Trace(path).all(category="forward,gpu")}

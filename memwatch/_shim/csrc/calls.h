@@ -22,13 +22,14 @@ class CallLog {
     Serial serial = kNoCall;
     Serial parent = kNoCall;
     Label label = kNoModule;
-    int levels = 0;  // none for a module that shares its wrapper's
+    bool is_wrapper = false;
+    bool is_wrapped = false;
     uint64_t first_number = 0;
   };
 
-  Call enter(Label label, int levels, uint64_t number) {
+  Call enter(Label label, bool is_wrapper, bool is_wrapped, uint64_t number) {
     std::lock_guard guard(lock_);
-    const Call call{calls_.end(), current_, label, levels, number};
+    const Call call{calls_.end(), current_, label, is_wrapper, is_wrapped, number};
     calls_.push(call);
     switch_to(call.serial, number);
     return call;

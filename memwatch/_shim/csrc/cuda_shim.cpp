@@ -29,6 +29,13 @@ inline void before_allocating(size_t size) {
   if (origins::are_wanted.load(std::memory_order_relaxed)) note_origin(size);
 }
 
+void before_allocating_raw(size_t size) {
+  before_allocating(size);
+  if (events::is_on.load(std::memory_order_relaxed) && size != 0) {
+    timing::device_last_allocated_on = c10::cuda::current_device();
+  }
+}
+
 template <class Allocate>
 auto from_native(Allocate allocate) {
   counter::before_allocation();
@@ -87,12 +94,12 @@ void* Shim::raw_alloc(size_t size) {
   if (size != 0 && mode::is_direct()) {
     return raw_alloc_with_stream(size, c10::cuda::getCurrentCUDAStream());
   }
-  before_allocating(size);
+  before_allocating_raw(size);
   return from_native([&] { return native_.raw_alloc(size); });
 }
 
 void* Shim::raw_alloc_with_stream(size_t size, cudaStream_t stream) {
-  before_allocating(size);
+  before_allocating_raw(size);
   if (size != 0 && mode::is_direct()) {
     const DeviceIndex device = c10::cuda::current_device();
     if (goes_to_the_driver(device, stream)) return direct::allocate(size, device, stream);

@@ -219,7 +219,11 @@ Stamp begin(events::Track track, Label label, Phase phase, int depth) noexcept t
   const OnDevice on_device(device);
   Stamp stamp{device, c10::cuda::getCurrentCUDAStream(device), track, phase, nullptr, nullptr, 0};
   const Edge edge{true, label, phase, events::now_ns()};
-  if (instant.has_event_for(stamp) && (stamp.end_event = take_event(device))) {
+  if (instant.has_event_for(stamp)) {
+    need_reader();
+    stamp.end_event = take_event(device);
+  }
+  if (stamp.end_event != nullptr) {
     hand_over({device, stamp.stream, track, edge, nullptr});
     return stamp;
   }

@@ -32,7 +32,6 @@ struct Frame {
   int depth = 0;  // in modules
   bool hides_modules = false;
   bool is_call = false;
-  bool is_wrapper = false;
   int pass = kNoPass;
   CallLog::Call call{};  // this call, or the one that this is the backward of
 };
@@ -48,7 +47,8 @@ struct OpenNode {
   size_t frames_below;
 };
 
-// Lock order: the registry's, a thread's, a call log's. Other threads seldom take a thread's.
+// Lock order: the registry's, a thread's, a call log's. Other threads seldom take a thread's,
+// so it is a spin lock though CUDA and NVTX are called under it.
 struct Thread {
   SpinLock lock;
   Track track;
@@ -182,11 +182,10 @@ Place entering(Begin begin) noexcept try {
 }
 
 void push_call(Thread& thread, Label label, bool is_wrapper = false) {
-  const int levels = thread.frames.empty() || !thread.frames.back().is_wrapper;
-  Frame& frame = thread.push(label, Phase::kForward, levels);
-  frame.call = thread.calls->enter(label, levels, autograd::next_sequence_number());
+  const bool is_wrapped = !thread.frames.empty() && thread.frames.back().call.is_wrapper;
+  Frame& frame = thread.push(label, Phase::kForward, is_wrapped ? 0 : 1);
+  frame.call = thread.calls->enter(label, is_wrapper, is_wrapped, autograd::next_sequence_number());
   frame.is_call = true;
-  frame.is_wrapper = is_wrapper;
 }
 
 void find_chain(Thread& thread, uint64_t forward_thread, int64_t sequence_number) {
@@ -270,7 +269,7 @@ bool begin_node(const void* node, int pass, uint64_t forward_thread,
                          frames[place].call.label == call.label;
     if (!is_open) {
       thread.pop_to(place);
-      Frame& frame = thread.push(call.label, Phase::kBackward, call.levels);
+      Frame& frame = thread.push(call.label, Phase::kBackward, call.is_wrapped ? 0 : 1);
       frame.call = call;
       frame.pass = pass;
     }
