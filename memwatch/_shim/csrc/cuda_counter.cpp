@@ -138,10 +138,10 @@ void count_oom(int device, size_t size, size_t free_bytes) {
 }
 
 void start() {
-  gauges::listen("pytorch.CUDACachingAllocator.allocated_bytes", on_allocated_bytes,
-                 wait_for_allocations_under_way);
-  gauges::listen("pytorch.CUDACachingAllocator.reserved_bytes", on_reserved_bytes,
-                 wait_for_allocations_under_way);
+  gauges::listen("pytorch.CUDACachingAllocator.allocated_bytes",
+                 gauges::calling<on_allocated_bytes>(), wait_for_allocations_under_way);
+  gauges::listen("pytorch.CUDACachingAllocator.reserved_bytes",
+                 gauges::calling<on_reserved_bytes>(), wait_for_allocations_under_way);
   if (native->initialized()) std::call_once(devices_ready, join_late);
 }
 

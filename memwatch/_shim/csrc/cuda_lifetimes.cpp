@@ -60,12 +60,12 @@ void give_back_what_is_due() noexcept {
   pools::release_due();
 }
 
-void free_block(void* block) {
-  const bool is_usual = block != nullptr && !is_forked_copy && !workspaces::are_any_known() &&
-                        !direct::has_live_blocks() && !mode::was_uncached();
-  if (!is_usual) return free_with_care(block);
-  mode::native_deleter(block);
-  if (anything_is_due()) give_back_what_is_due();
+// With no pool, a free can make nothing due, and so it is a tail call. See docs/architecture.md.
+[[gnu::hot]] void free_block(void* block) {
+  const bool is_usual = block != nullptr && !is_forked_copy && !pools::are_followed &&
+                        !direct::has_live_blocks() && !direct::has_deferred_frees() &&
+                        !mode::was_uncached();
+  is_usual ? mode::native_deleter(block) : free_with_care(block);
 }
 
 void adopt(c10::DataPtr& block) noexcept {

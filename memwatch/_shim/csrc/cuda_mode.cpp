@@ -79,7 +79,7 @@ Mode update() {
 
 }  // namespace
 
-Mode decide() {
+[[gnu::noinline]] Mode decide() {
   std::lock_guard guard(mutex);
   if (current == Mode::kUndecided) take_over();
   return update();

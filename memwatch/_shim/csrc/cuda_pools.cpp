@@ -18,6 +18,7 @@
 
 namespace memwatch::cuda::pools {
 
+std::atomic<bool> are_followed{false};
 std::atomic<bool> releasing{false};
 std::atomic<bool> release_is_due{false};
 
@@ -109,6 +110,7 @@ void follow(const TraceEntry& entry) noexcept {
 
 // The trace slows every allocation, so a job that has no pool does without it.
 void start_following() {
+  are_followed = true;
   static std::once_flag once;
   std::call_once(once, [] { native->attachAllocatorTraceTracker(follow); });
 }

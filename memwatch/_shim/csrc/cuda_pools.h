@@ -10,6 +10,8 @@ namespace memwatch::cuda::pools {
 // For a late start: counts the pools that torch has already.
 void adopt_existing();
 bool any_live_blocks();
+// False until the job has its first pool.
+extern std::atomic<bool> are_followed;
 
 // Pools from before this call are never released, since nobody saw what their graphs use.
 void start_releasing();

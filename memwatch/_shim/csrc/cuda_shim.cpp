@@ -37,7 +37,7 @@ void before_allocating_raw(size_t size) {
 }
 
 template <class Allocate>
-auto from_native(Allocate allocate) {
+[[gnu::always_inline]] inline auto from_native(Allocate allocate) {
   counter::before_allocation();
   const lifetimes::InsideNative inside;
   return allocate();
@@ -51,8 +51,8 @@ bool goes_to_the_driver(DeviceIndex device, cudaStream_t stream) {
   return true;
 }
 
-// One return, so that the block is made in place.
-inline c10::DataPtr allocate_cached(size_t size) {
+// One return, so that the block is made in place. It adds no frame: see docs/architecture.md.
+[[gnu::always_inline]] inline c10::DataPtr allocate_cached(size_t size) {
   c10::DataPtr block = from_native([&] { return native->allocate(size); });
   lifetimes::adopt(block);
   return block;
@@ -81,7 +81,7 @@ void Shim::init(int device_count) {
   counter::devices_are_ready();
 }
 
-c10::DataPtr Shim::allocate(size_t size) {
+[[gnu::hot, gnu::flatten]] c10::DataPtr Shim::allocate(size_t size) {
   before_allocating(size);
   c10::DataPtr block = mode::is_direct() ? allocate_uncached(size) : allocate_cached(size);
   if (events::is_on.load(std::memory_order_relaxed) && size != 0) {
