@@ -15,7 +15,7 @@ from memwatch._record.history import DeviceSample
 from memwatch._record.layout import SUFFIX, BadRecordError, Device, Process, Record
 from memwatch._record.oom import Holding, OomReport
 from memwatch._record.reader import Entry, read_folder, read_history
-from memwatch._record.trend import leak_rate
+from memwatch._record.trend import leak_rate, seconds_of
 from memwatch._report.words import printable, who
 from memwatch._shim.inspecting import OomFacts
 
@@ -82,7 +82,7 @@ def examine(
         was_searched=found is not None and found.has_graphs,
         segments_expand=_segments_expand(),
         leak_rate=leak_rate(history),
-        history_seconds=history[-1].unix_seconds - history[0].unix_seconds if history else 0,
+        history_seconds=seconds_of(history),
     )
     name, reason, next_step = verdict.judge(evidence)
     return OomReport(

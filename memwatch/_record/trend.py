@@ -21,12 +21,15 @@ def steady_rise(floors: Sequence[int]) -> int:
     return lows[-1] - lows[0] if 4 * rises[0] >= rises[len(rises) // 2] > 0 else 0
 
 
+def seconds_of(history: Sequence[DeviceSample]) -> int:
+    return history[-1].unix_seconds - history[0].unix_seconds if history else 0
+
+
 def leak_rate(history: Sequence[DeviceSample]) -> int | None:
     """Bytes a second; 0 if the floor is not rising, and None if there is too little history."""
     if len(history) < _LEAST_SAMPLES:
         return None
-    end = history[-1].unix_seconds
-    span = end - history[0].unix_seconds
+    end, span = history[-1].unix_seconds, seconds_of(history)
     for seconds in (span / 2, span, 600, 60):
         window = [sample for sample in history if sample.unix_seconds >= end - seconds]
         if len(window) < _LEAST_SAMPLES or window[0].unix_seconds == end:

@@ -14,7 +14,7 @@ from memwatch._record import layout, oom
 from memwatch._record.history import DeviceSample, HostSample
 from memwatch._record.layout import BadRecordError, Device, Process
 from memwatch._record.reader import Entry, read_folder, read_history
-from memwatch._record.trend import LONG_SECONDS, leak_rate
+from memwatch._record.trend import LONG_SECONDS, leak_rate, seconds_of
 from memwatch._report.words import duration, when
 from memwatch._sizes import format_size
 
@@ -152,8 +152,7 @@ def _view(entry: Entry, folder: Path, figures: dict[Device, dict[str, int]]) -> 
     for device, own in figures.items():
         history = histories.get(device, [])
         modules = record.modules.get(device, {})
-        is_long = history and history[-1].unix_seconds - history[0].unix_seconds >= LONG_SECONDS
-        rate = leak_rate(history) if is_long else None
+        rate = leak_rate(history) if seconds_of(history) >= LONG_SECONDS else None
         view.devices.append(DeviceView(device, own, modules, history, rate))
     is_fresh_copy = record.is_copy and time.time() - record.updated_seconds < _COPY_IS_FRESH_SECONDS
     if record.has_exited:
