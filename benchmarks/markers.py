@@ -23,7 +23,7 @@ marks = [pytest.mark.memwatch_limit("1 GiB"), pytest.mark.memwatch_no_leaks]
 @pytest.mark.parametrize("kind", ["plain", pytest.param("marked", marks=marks)])
 @pytest.mark.parametrize("repeat", range({repeats}))
 def test_step(repeat, kind):
-    model = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(4))).to(device)
+    model = torch.nn.Sequential(*(torch.nn.Linear(64, 64, bias=False) for _ in range(4))).to(device)
     model(torch.ones(8, 64, device=device)).sum().backward()
 """
 

@@ -1,6 +1,6 @@
 """What memwatch costs a running job, beside plain torch and the other tools.
 
-It needs a GPU with about 65 GiB at the default number of sets, torchvision and transformers.
+It needs a GPU with about 55 GiB at the default number of sets, torchvision and transformers.
 """
 
 import argparse
