@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import struct
 from collections.abc import Sequence
 from ctypes import POINTER, c_bool, c_char_p, c_int, c_int64
@@ -24,6 +25,16 @@ _FiguresBuffer = c_int64 * len(SNAPSHOT_STATISTICS)
 _unpack = struct.Struct(f"{len(SNAPSHOT_STATISTICS)}q").unpack
 
 
+def _load_failure(error: OSError) -> MemwatchError:
+    cure = "Run `memwatch build --force`."
+    if re.search(r"version `(GLIBCXX|CXXABI|GCC)_", str(error)):
+        cure = (
+            "Its compiler is too new for the C++ library that this Python uses. Update that "
+            "library, or name an older compiler in CXX and run `memwatch build --force`."
+        )
+    return MemwatchError(f"The built shim does not load ({error}). {cure}")
+
+
 class Library:
     def __init__(self, path: Path) -> None:
         try:
@@ -31,9 +42,7 @@ class Library:
             self._dll = dll = ctypes.PyDLL(str(path))
             self._without_gil = ctypes.CDLL(str(path))  # for calls that may wait on torch
         except OSError as error:
-            raise MemwatchError(
-                f"The built shim does not load ({error}). Run `memwatch build --force`."
-            ) from error
+            raise _load_failure(error) from error
         figures = POINTER(c_int64)
         declare(
             dll,

@@ -108,7 +108,10 @@ class Deputy {
 
   void serve() {
     for (std::unique_lock guard(mutex_);;) {
-      changed_.wait(guard, [&] { return origin_ != nullptr; });
+      // The untimed wait would need the libstdc++ of g++ 12. See old_runtime.cpp.
+      while (origin_ == nullptr) {
+        changed_.wait_until(guard, std::chrono::system_clock::now() + std::chrono::hours(24));
+      }
       guard.unlock();
       const int state = PyGILState_Ensure();
       guard.lock();

@@ -1,0 +1,43 @@
+"""The shim on a C++ library that is older than its compiler, as under Anaconda's Python."""
+
+import re
+import subprocess
+
+from memwatch._settings import Settings
+from memwatch._shim import cache, sources, toolchain
+from tests.support import warnings_in
+
+
+def newest_versions_needed(library):
+    listing = subprocess.check_output(["readelf", "--version-info", "-W", library], text=True)
+    newest = {}
+    for family, number in re.findall(r"Name: (GLIBCXX|CXXABI)_([\d.]+)", listing):
+        newest[family] = max(newest.get(family, ()), tuple(map(int, number.split("."))))
+    return newest
+
+
+def test_the_shim_needs_no_newer_library_than_torch_does():
+    shims = newest_versions_needed(cache.find_library(Settings(), sources.library_name()))
+    torchs = newest_versions_needed(sources.TORCH_DIR / "lib/libtorch_cpu.so")
+    assert shims["GLIBCXX"] <= torchs["GLIBCXX"]
+    assert shims["CXXABI"] <= torchs["CXXABI"]
+
+
+def test_a_build_that_needs_a_newer_library_costs_one_line_with_the_cure(python, tmp_path):
+    def link(name, code, *flags):
+        command = [*toolchain.find_compiler(), "-shared", "-fPIC", "-xc", "-", "-xnone", *flags]
+        subprocess.run([*command, "-o", name], input=code, text=True, cwd=tmp_path, check=True)
+
+    (tmp_path / "versions").write_text("GLIBCXX_9.9 { global: *; };")
+    link("new.so", "void new() {}", "-Wl,-soname,libstdc++.so.6,--version-script,versions")
+    link("shim.so", "void new(); void use() { new(); }", "new.so")
+    folder = cache.writable_folder(Settings(cache_dir=tmp_path / "cache"))
+    (built := folder / sources.library_name()).touch(0o644)
+    built.write_bytes(cache.seal((tmp_path / "shim.so").read_bytes()))
+
+    code = "import torch; print(int(torch.ones(3).sum()))"
+    done = python.run_code(code, MEMWATCH=1, MEMWATCH_CACHE_DIR=folder)
+    (line,) = warnings_in(done.stderr)
+    assert done.stdout == "3\n"
+    assert "GLIBCXX_9.9" in line
+    assert "name an older compiler in CXX" in line
