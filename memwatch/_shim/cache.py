@@ -94,7 +94,7 @@ def writable_folder(settings: Settings, *, make: bool = True) -> Path:
         faults.append(f"{folder}: {fault}")
     raise MemwatchError(
         f"There is no folder to keep the shim in ({'; '.join(faults)}). "
-        "Set MEMWATCH_CACHE_DIR to one that only you can write to."
+        "Set MEMWATCH_CACHE_DIR to another, which only you can write to."
     )
 
 
@@ -104,6 +104,8 @@ def _fault_of(folder: Path) -> str | None:
         return "not a folder"
     if nearest == folder and not is_trusted(folder):
         return "other users can write to it"
+    if os.statvfs(nearest).f_flag & os.ST_NOEXEC:
+        return "it is mounted noexec"
     return None if os.access(nearest, os.W_OK | os.X_OK, effective_ids=True) else "not writable"
 
 

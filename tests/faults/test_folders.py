@@ -18,12 +18,12 @@ with contextlib.suppress(OSError), open(os.environ["MEMWATCH_DIR"] + "/filler", 
 """
 
 
-def on_a_small_disk(python, records, code, options="size=256k", **variables):
+def on_a_small_disk(python, folder, code, options="size=256k", **variables):
     needs_command([*UNSHARE, "true"])
-    records.mkdir()
-    mount = f'mount -t tmpfs -o {options} none {shlex.quote(str(records))} && exec "$@"'
+    folder.mkdir()
+    mount = f'mount -t tmpfs -o {options} none {shlex.quote(str(folder))} && exec "$@"'
     command = *UNSHARE[1:], "sh", "-c", mount, "sh", sys.executable, "-c", code
-    return python.run(*command, executable=UNSHARE[0], MEMWATCH=1, **variables)
+    return python.run(*command, executable=UNSHARE[0], **{"MEMWATCH": 1, **variables})
 
 
 def test_a_folder_that_is_full_from_the_start(python, records, device):
@@ -104,3 +104,18 @@ def test_a_user_with_no_home_and_no_name_builds_in_the_temporary_folder(
     assert warning_of(done) == ""
     assert len(list(scratch.glob("memwatch-54321/*.so"))) == 1
     assert read_folder(records).entries[0].record.process.user == "54321"
+
+
+def test_a_cache_folder_that_is_mounted_noexec_is_passed_over(python, tmp_path, quick_compiler):
+    unbuilt = """
+        import sysconfig, torch, memwatch
+        torch.version.git_version = "another"
+        sysconfig.get_path = lambda *_, **__: "/proc"  # an environment that cannot be written to
+        assert memwatch.enable()
+    """
+    home, scratch = tmp_path / "home", tmp_path / "tmp"
+    scratch.mkdir()
+    variables = {"XDG_CACHE_HOME": home, "TMPDIR": scratch, "CXX": quick_compiler()}
+    done = on_a_small_disk(python, home, job(before=unbuilt), "noexec", MEMWATCH=None, **variables)
+    assert warning_of(done) == ""
+    assert len(list(scratch.glob("memwatch-*/*.so"))) == 1
