@@ -73,15 +73,18 @@ def _torch(_: Settings) -> Finding:
         return Finding("problem", "Not installed. Run `pip install torch`.")
     import torch
 
-    from memwatch._shim import interface, sources
+    from memwatch._shim import interface, sources, toolchain
 
     interface.check_version()
     if sources.torch_is_for_rocm():
         return Finding("note", f"{torch.__version__}, for ROCm, whose GPUs memwatch cannot count")
     if not sources.torch_has_cuda():
         return Finding("ok", f"{torch.__version__}, without CUDA")
-    # An image may have been stripped of its headers after the build.
-    if (include_dir := sources.TORCH_DIR / "include").exists():
+    try:
+        include_dir = toolchain.find_torch_headers()
+    except MemwatchError:
+        pass  # an image may have been stripped of them after the build
+    else:
         interface.checked_virtual_methods(include_dir)
         interface.workspace_form(include_dir)
     interface.check_gauges(sources.TORCH_DIR / "lib/libc10_cuda.so")

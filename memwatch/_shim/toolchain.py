@@ -4,6 +4,7 @@ torch.utils.cpp_extension is not used: it wants ninja and a CUDA toolkit, and is
 """
 
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -35,36 +36,73 @@ def find_compiler() -> list[str]:
     raise MemwatchError(f"No C++ compiler is on PATH. Install g++, {_ELSEWHERE}.")
 
 
+def _torchs_prefix() -> Path:
+    """Where torch's libraries are really installed. conda's package only links to them."""
+    return (TORCH_DIR / "lib/libc10.so").resolve().parents[1]
+
+
 def find_torch_headers() -> Path:
-    folder = TORCH_DIR / "include"
-    if not (folder / "c10/core/Allocator.h").exists():
-        raise MemwatchError(f"torch's C++ headers are not in {folder}. Reinstall torch.")
-    return folder
+    for folder in (TORCH_DIR / "include", _torchs_prefix() / "include"):
+        if (folder / "c10/core/Allocator.h").exists():
+            return folder
+    raise MemwatchError(f"torch's C++ headers are not in {folder}. Reinstall torch.")
 
 
 def find_cuda_headers() -> list[Path]:
     """pip's wheels come first, since they hold the CUDA that torch runs on."""
-    major = str(torch.version.cuda).partition(".")[0]
+    major = _torchs_cuda_major()
     sites = [TORCH_DIR.parent, *(Path(entry) for entry in sys.path if os.path.isabs(entry))]
     wheels = (f"nvidia/cu{major}", "nvidia/cuda_runtime", "nvidia/cuda_nvcc")
     roots = [site / wheel for site in sites for wheel in wheels]
-    roots.append(Path(sys.prefix, f"targets/{os.uname().machine}-linux"))  # conda's layout
+    for prefix in (_torchs_prefix(), Path(sys.prefix)):  # conda's layout, which calls Arm sbsa
+        roots += [prefix / f"targets/{target}-linux" for target in (os.uname().machine, "sbsa")]
     # CUDA's runtime wheel lacks the crt folder, and Triton's wheel has it.
     roots += [site / "triton/backends/nvidia" for site in sites]
     roots += [Path(os.environ[name]) for name in ("CUDA_HOME", "CUDA_PATH") if os.environ.get(name)]
     roots += [Path("/usr/local/cuda"), Path("/usr")]
 
-    found = []
-    for header, wheel in (("cuda_runtime_api.h", "runtime"), ("crt/host_defines.h", "crt")):
-        root = next((root for root in roots if os.path.exists(root / "include" / header)), None)
-        if root is None:
-            package = f"nvidia-cuda-{wheel}=={major}.*" if int(major) >= 13 else "triton"
-            raise MemwatchError(
-                f"The CUDA header {header} is missing. Run `pip install '{package}'`, "
-                "or set CUDA_HOME to a CUDA toolkit."
-            )
-        found.append(root / "include")
-    return list(dict.fromkeys(found))
+    folders = [root / "include" for root in roots]
+    # Between major versions, some functions keep their names and change their arguments.
+    runtime = next((folder for folder in folders if _cuda_major_in(folder) == major), None)
+    if runtime is None:
+        raise _missing_header("cuda_runtime_api.h", "runtime")
+    for folder in (runtime, *folders):
+        if os.path.exists(folder / "crt/host_defines.h"):
+            return list(dict.fromkeys([runtime, folder]))
+    raise _missing_header("crt/host_defines.h", "crt")
+
+
+def _cuda_major_in(folder: Path) -> int | None:
+    try:
+        header = (folder / "cuda_runtime_api.h").read_bytes()
+    except OSError:
+        return None
+    version = re.search(rb"#\s*define\s+CUDART_VERSION\s+(\d+)", header)
+    return int(version[1]) // 1000 if version else None
+
+
+def _torchs_cuda_major() -> int:
+    return int(str(torch.version.cuda).partition(".")[0])
+
+
+def _missing_header(header: str, wheel: str) -> MemwatchError:
+    major = _torchs_cuda_major()
+    if (_torchs_prefix() / "conda-meta").is_dir():
+        platform = "linux-" + os.uname().machine.removeprefix("x86_")
+        packages = [
+            f"cuda-{part}-dev_{platform}={torch.version.cuda}" for part in ("cudart", "crt")
+        ]
+        # Left free, conda may make room for them by swapping torch for a CPU build.
+        install = f"conda install --freeze-installed {' '.join(packages)}"
+    elif major >= 13:
+        install = f"pip install 'nvidia-cuda-{wheel}=={major}.*'"
+    else:
+        package = "triton" if wheel == "crt" else f"nvidia-cuda-runtime-cu{major}"
+        install = f"pip install {package}"
+    return MemwatchError(
+        f"The header {header} of CUDA {major} is missing. Run `{install}`, "
+        f"or set CUDA_HOME to a CUDA {major} toolkit."
+    )
 
 
 def compile_command(*, strict: bool = False) -> list[str]:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from memwatch import MemwatchError
-from memwatch._shim import interface, sources
+from memwatch._shim import interface, sources, toolchain
 from tests.support import warnings_in
 
 HEADER = "c10/cuda/CUDACachingAllocator.h"
@@ -21,7 +21,7 @@ def headers(tmp_path):
     for header in interface._CLASSES.values():
         copy = tmp_path / "include" / header
         copy.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(sources.TORCH_DIR / "include" / header, copy)
+        shutil.copy(toolchain.find_torch_headers() / header, copy)
     return tmp_path / "include"
 
 
@@ -47,7 +47,7 @@ def test_a_new_method_is_refused_by_name(headers):
 def test_another_form_of_the_workspace_table_is_refused(headers):
     name = "ATen/cuda/CUDAContextLight.h"
     (headers / name).parent.mkdir(parents=True)
-    text = (sources.TORCH_DIR / "include" / name).read_text()
+    text = (toolchain.find_torch_headers() / name).read_text()
     (headers / name).write_text(text.replace("std::map<", "std::unordered_map<"))
     with pytest.raises(MemwatchError, match="keeps cuBLAS workspaces in a way"):
         interface.workspace_form(headers)
