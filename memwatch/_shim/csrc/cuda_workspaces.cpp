@@ -190,10 +190,8 @@ void note_eager_work(cudaStream_t stream) noexcept {
   }
 }
 
-bool are_any_known() noexcept { return any_known.load(std::memory_order_relaxed); }
-
 bool hold_back(void* block) noexcept {
-  if (!are_any_known()) return false;
+  if (!any_known.load(std::memory_order_relaxed)) return false;
   std::lock_guard guard(known.mutex);
   const auto found = known.by_address.find(block);
   if (found == known.by_address.end()) return false;

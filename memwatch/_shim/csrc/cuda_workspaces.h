@@ -30,7 +30,6 @@ extern std::atomic<bool> any_waiting;
 // Returns true if the block must not be freed yet; take_unused() hands it back later. This may be
 // called under the lock of torch's workspace table, which all the others take.
 bool hold_back(void* block) noexcept;
-bool are_any_known() noexcept;  // if not, none is held back
 bool holds_a_block_in(const PoolKey& pool);
 
 // Tells the watches of tests that these blocks are no test's. Returns false if torch's table is
