@@ -159,7 +159,9 @@ def test_forked_workers_leave_the_file_alone(python, traces):
         import memwatch, os
         with memwatch.scope("all"):
             load = lambda batch: model(batch[0]).data
-            loader = torch.utils.data.DataLoader([x] * 8, num_workers=2, collate_fn=load)
+            loader = torch.utils.data.DataLoader(
+                [x] * 8, num_workers=2, collate_fn=load, multiprocessing_context="fork"
+            )
             [model(batch) for batch in loader]
             if os.fork() == 0:
                 model(x).sum().backward()
