@@ -11,8 +11,8 @@ import torch
 from memwatch._errors import MemwatchError
 from memwatch._shim.sources import SOURCE_DIR
 
-_OLDEST, _NEWEST = 209, 214
-_SUPPORTED = "2.9 to 2.14"
+_OLDEST, _NEWEST = 209, 216
+_SUPPORTED = "2.9 to 2.16"
 
 _CLASSES = {
     "Allocator": "c10/core/Allocator.h",

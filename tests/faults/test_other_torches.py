@@ -82,7 +82,7 @@ def test_a_torch_that_is_too_old(python, records):
     old = "torch.__version__ = '2.4.1'; del torch._C._dynamo.eval_frame._FrameAction"
     check = "import memwatch; assert memwatch.snapshot('cpu').allocated_bytes is None"
     line = warning_of(python.run_code(job(before=started_after(old), between=check)))
-    assert "torch 2.4.1 is not supported: it is too old. Use torch 2.9 to 2.14" in line
+    assert "torch 2.4.1 is not supported: it is too old. Use torch 2.9 to 2.16" in line
     assert not records.exists()
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import memwatch
+from tests.shim.modes import EXPANDABLE, in_every_mode
 from tests.support import IS_TORCH_2_9, MiB, assert_agrees_with_torch, block, capture, eventually
 
 pytestmark = pytest.mark.job(MEMWATCH="1")
@@ -98,6 +99,35 @@ def test_restoring_a_pools_checkpoint_is_counted(cuda):
     torch._C._cuda_setCheckpointPoolState(0, state, [], [])
     assert memwatch.snapshot().allocated_bytes >= 32 * MiB
     assert_agrees_with_torch(cuda)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="it cannot restore segments")
+@EXPANDABLE
+@pytest.mark.parametrize("other_is_current", [False, True])
+def test_restored_segments_are_counted(each_gpu, other_is_current):
+    kept = block(64, each_gpu)
+    address, segments = kept.data_ptr(), torch.cuda.memory_snapshot()
+    del kept
+    torch.cuda.empty_cache()
+    pool = torch.cuda.MemPool()
+    with torch.cuda.device(0 if other_is_current else each_gpu):
+        torch.cuda.memory._restore_expandable_segments(segments, pool.id, each_gpu)
+    assert memwatch.snapshot(each_gpu).reserved_bytes >= 64 * MiB
+    assert_agrees_with_torch(each_gpu)
+    with torch.cuda.use_mem_pool(pool):
+        assert block(64, each_gpu).data_ptr() == address
+
+
+@in_every_mode
+def test_a_lazy_clone_keeps_its_own_values(cuda, mode):
+    source = torch.arange(1024).to(cuda)
+    clone = torch._lazy_clone(source)
+    clone.copy_(torch.zeros(1024, dtype=torch.int64))
+    assert source.cpu().tolist() == list(range(1024))
+    assert clone.cpu().tolist() == [0] * 1024
+    assert memwatch.snapshot().allocated_bytes == 2 * source.nbytes
+    del source, clone
+    assert memwatch.snapshot().allocated_bytes == 0
 
 
 def test_memwatchs_calls_on_another_thread_do_not_spoil_a_capture(cuda):

@@ -19,7 +19,8 @@ from tests.support import (
     on_a_thread,
 )
 
-pytestmark = in_every_mode
+# From 2.15, torch keeps workspaces only when asked to. test_graph_model.py runs on its default.
+pytestmark = [in_every_mode, pytest.mark.job(TORCH_CUBLAS_WORKSPACE_CACHE="1")]
 
 ROWS = 32768
 

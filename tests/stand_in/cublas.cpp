@@ -40,6 +40,15 @@ int cublasSgemm_v2(Handle* handle, int, int, int, int, int, const float*, const 
   return stand_in::enqueue(handle->stream, {handle->workspace, a, b, product}, nullptr);
 }
 
+int cublasGemmEx(Handle* handle, int, int, int, int, int, const void*, const void* a, int, int,
+                 const void* b, int, int, const void*, void* product) {
+  return stand_in::enqueue(handle->stream, {handle->workspace, a, b, product}, nullptr);
+}
+
+int cublasGemmStridedBatchedEx(Handle* handle) {
+  return stand_in::enqueue(handle->stream, {handle->workspace}, nullptr);
+}
+
 int cublasSgemmStridedBatched(Handle* handle) {
   return stand_in::enqueue(handle->stream, {handle->workspace}, nullptr);
 }

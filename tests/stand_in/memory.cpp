@@ -28,8 +28,8 @@ const std::pair<const char* const, Range>* range_at(const void* address) {
   return address < found.first + found.second.size ? &found : nullptr;
 }
 
-void* map_pages(void* where, size_t size, int protection) {
-  const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | (where ? MAP_FIXED : 0);
+void* map_pages(void* where, size_t size, int protection, int placing = MAP_FIXED) {
+  const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | (where ? placing : 0);
   return mmap(where, size, protection, flags, -1, 0);
 }
 
@@ -173,9 +173,10 @@ cudaError_t cudaIpcOpenMemHandle(void** block, cudaIpcMemHandle_t handle, unsign
 
 cudaError_t cudaIpcCloseMemHandle(void*) { return cudaSuccess; }
 
-CUresult cuMemAddressReserve(CUdeviceptr* start, size_t size, size_t, CUdeviceptr,
+CUresult cuMemAddressReserve(CUdeviceptr* start, size_t size, size_t, CUdeviceptr wish,
                              unsigned long long) {
-  *start = reinterpret_cast<CUdeviceptr>(map_pages(nullptr, size, PROT_NONE));
+  void* const pages = map_pages(reinterpret_cast<void*>(wish), size, PROT_NONE, /*placing=*/0);
+  *start = reinterpret_cast<CUdeviceptr>(pages);
   return CUDA_SUCCESS;
 }
 

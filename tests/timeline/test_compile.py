@@ -171,11 +171,10 @@ def test_a_snapshot_in_compiled_code_is_live_or_a_clear_error():
 @pytest.mark.job(MEMWATCH_MODULES="1")
 def test_other_tracers_and_copies_see_the_model_as_it_is():
     model, source = model_of(a=nn.Linear(4, 4), b=nn.ReLU()), torch.ones(4)
-    expected = model(source)
+    expected, has_torchscript = model(source), torch.__version__ < "2.16"
     for other in (
         torch.fx.symbolic_trace(model),
-        torch.jit.script(model),
-        torch.jit.trace(model, source),
+        *([torch.jit.script(model), torch.jit.trace(model, source)] if has_torchscript else []),
         torch.export.export(model, (source,), strict=True).module(),
         torch.export.export(model, (source,), strict=False).module(),
         pickle.loads(pickle.dumps(torch.compile(model, backend="eager"))),

@@ -7,6 +7,7 @@
 #include <torch/csrc/cuda/CUDAPluggableAllocator.h>
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -17,8 +18,8 @@ namespace memwatch::cuda {
 
 using Pluggable = torch::cuda::CUDAPluggableAllocator::CUDAPluggableAllocator;
 
-// copy_data is the one method left out. It is final in the base, and is the same cudaMemcpy there
-// as in the caching allocator.
+// copy_data is the one method left out. It is final in the base, and makes the same copy there as
+// in the caching allocator.
 class Forwarder : public Pluggable {
  public:
   explicit Forwarder(caching::CUDAAllocator& upstream) : Pluggable({}, {}), native_(upstream) {}
@@ -42,6 +43,12 @@ class Forwarder : public Pluggable {
   void* getBaseAllocation(void* block, size_t* size) override {
     return native_.getBaseAllocation(block, size);
   }
+#ifdef MEMWATCH_HAS_allocation_stream_info
+  std::optional<c10::AllocationStreamInfo> allocation_stream_info(
+      const void* block) const override {
+    return native_.allocation_stream_info(block);
+  }
+#endif
   void recordStream(const c10::DataPtr& block, c10::cuda::CUDAStream stream) override {
     native_.recordStream(block, stream);
   }
@@ -99,6 +106,9 @@ class Forwarder : public Pluggable {
   void markCaptureBegin(DeviceIndex device) override { native_.markCaptureBegin(device); }
   void markCaptureEnd(DeviceIndex device) override { native_.markCaptureEnd(device); }
 #endif
+#ifdef MEMWATCH_HAS_isCaptureContext
+  bool isCaptureContext(DeviceIndex device) override { return native_.isCaptureContext(device); }
+#endif
   void createOrIncrefPool(DeviceIndex device, MempoolId_t pool, PoolAllocator allocator) override {
     native_.createOrIncrefPool(device, pool, std::move(allocator));
   }
@@ -129,6 +139,16 @@ class Forwarder : public Pluggable {
       DeviceIndex device, std::shared_ptr<caching::AllocatorState> state) override {
     return native_.setCheckpointPoolState(device, std::move(state));
   }
+#ifdef MEMWATCH_HAS_restoreExpandableSegment
+  using HandleType = caching::Expandable_Segments_Handle_Type;
+  using Ranges = std::vector<std::pair<size_t, size_t>>;
+  void restoreExpandableSegment(DeviceIndex device, cudaStream_t stream, MempoolId_t pool,
+                                bool is_small, size_t address, size_t size, size_t page,
+                                HandleType type, const Ranges& mapped) override {
+    native_.restoreExpandableSegment(device, stream, pool, is_small, address, size, page, type,
+                                     mapped);
+  }
+#endif
 
   // Other devices and processes
   caching::ShareableHandle shareIpcHandle(void* block) override {

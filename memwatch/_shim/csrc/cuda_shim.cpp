@@ -1,6 +1,7 @@
 #include "cuda_shim.h"
 
 #include <c10/cuda/CUDAFunctions.h>
+#include <c10/cuda/CUDAGuard.h>
 
 #include "cuda_captures.h"
 #include "cuda_counter.h"
@@ -153,6 +154,13 @@ void Shim::annotateMemory(const void* block, const std::string& metadata) {
 }
 #endif
 
+#ifdef MEMWATCH_HAS_allocation_stream_info
+// With no answer, torch copies at once where it would have put the copy off.
+std::optional<c10::AllocationStreamInfo> Shim::allocation_stream_info(const void* block) const {
+  return direct::size_of(block) ? std::nullopt : native_.allocation_stream_info(block);
+}
+#endif
+
 void Shim::enable(bool value) { mode::set_enabled(value); }
 bool Shim::isEnabled() const { return mode::is_enabled(); }
 double Shim::getMemoryFraction(DeviceIndex device) { return limit::fraction(device); }
@@ -243,5 +251,18 @@ caching::CheckpointDelta Shim::setCheckpointPoolState(
   for (c10::DataPtr& block : delta.dataptrs_allocd) lifetimes::adopt(block);
   return delta;
 }
+
+#ifdef MEMWATCH_HAS_restoreExpandableSegment
+void Shim::restoreExpandableSegment(DeviceIndex device, cudaStream_t stream, MempoolId_t handle,
+                                    bool is_small, size_t address, size_t size, size_t page,
+                                    HandleType type, const Ranges& mapped) {
+  const MempoolId_t pool = pools::pool_of(device, handle).second;
+  const c10::cuda::CUDAGuard on_device(device);  // the counter goes by the current device
+  from_native([&] {
+    native_.restoreExpandableSegment(device, stream, pool, is_small, address, size, page, type,
+                                     mapped);
+  });
+}
+#endif
 
 }  // namespace memwatch::cuda

@@ -27,6 +27,9 @@ class Shim final : public Forwarder {
 #ifdef MEMWATCH_HAS_annotateMemory
   void annotateMemory(const void* block, const std::string& metadata) override;
 #endif
+#ifdef MEMWATCH_HAS_allocation_stream_info
+  std::optional<c10::AllocationStreamInfo> allocation_stream_info(const void* block) const override;
+#endif
 
   void enable(bool value) override;
   bool isEnabled() const override;
@@ -53,6 +56,11 @@ class Shim final : public Forwarder {
                                                               MempoolId_t handle) override;
   caching::CheckpointDelta setCheckpointPoolState(
       DeviceIndex device, std::shared_ptr<caching::AllocatorState> state) override;
+#ifdef MEMWATCH_HAS_restoreExpandableSegment
+  void restoreExpandableSegment(DeviceIndex device, cudaStream_t stream, MempoolId_t handle,
+                                bool is_small, size_t address, size_t size, size_t page,
+                                HandleType type, const Ranges& mapped) override;
+#endif
 };
 
 }  // namespace memwatch::cuda
