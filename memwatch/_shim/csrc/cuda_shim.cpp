@@ -19,15 +19,19 @@
 namespace memwatch::cuda {
 namespace {
 
-[[gnu::noinline]] void note_origin(size_t size) {
+[[gnu::noinline]] void note_origin(size_t size, const void* caller) {
   if (workspaces::excuse_all()) {
     ledger_of(c10::cuda::current_device()).with_watch([](Watch& watch) { watch.settle(); });
   }
   origins::note(size);
+  origins::current.is_excused |= workspaces::are_allocated_by(caller);
 }
 
-inline void before_allocating(size_t size) {
-  if (origins::are_wanted.load(std::memory_order_relaxed)) note_origin(size);
+// Inlined, so that the return address is in the allocator's caller.
+[[gnu::always_inline]] inline void before_allocating(size_t size) {
+  if (origins::are_wanted.load(std::memory_order_relaxed)) {
+    note_origin(size, __builtin_return_address(0));
+  }
 }
 
 void before_allocating_raw(size_t size) {

@@ -30,6 +30,9 @@ struct WorkspaceMapWithMutex {
 C10_IMPORT WorkspaceMapWithMutex& cublas_handle_stream_to_workspace();
 C10_IMPORT WorkspaceMapWithMutex& cublaslt_handle_stream_to_workspace();
 
+// Null before 2.15. It is never called.
+[[gnu::weak, gnu::visibility("default")]] c10::DataPtr allocateCUDABlasWorkspace(size_t size);
+
 }  // namespace at::cuda
 
 namespace memwatch::cuda::workspaces {

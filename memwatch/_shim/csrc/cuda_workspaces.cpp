@@ -1,5 +1,8 @@
 #include "cuda_workspaces.h"
 
+#include <dlfcn.h>
+#include <elf.h>
+
 #include <algorithm>
 #include <chrono>
 #include <map>
@@ -225,6 +228,19 @@ bool excuse_all() {
     }
   }
   return true;
+}
+
+bool are_allocated_by(const void* return_address) {
+  const auto* const function = reinterpret_cast<const void*>(&at::cuda::allocateCUDABlasWorkspace);
+  if (function == nullptr) return false;
+  static const uintptr_t length = [&] {
+    Dl_info library;
+    void* symbol = nullptr;
+    const bool is_found = dladdr1(function, &library, &symbol, RTLD_DL_SYMENT) && symbol != nullptr;
+    return is_found ? static_cast<const Elf64_Sym*>(symbol)->st_size : 0;
+  }();
+  return reinterpret_cast<uintptr_t>(return_address) - reinterpret_cast<uintptr_t>(function) <
+         length;
 }
 
 void pool_has_died(const PoolKey& pool) {

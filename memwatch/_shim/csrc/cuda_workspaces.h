@@ -35,6 +35,9 @@ bool holds_a_block_in(const PoolKey& pool);
 // Tells the watches of tests that these blocks are no test's. Returns false if torch's table is
 // locked, perhaps by this very thread.
 bool excuse_all();
+// From 2.15, a workspace lasts for one matmul and is in no table. Only the code that asks for the
+// block tells it from a tensor.
+bool are_allocated_by(const void* return_address);
 
 void pool_has_died(const PoolKey& pool);
 // Blocks for the caller to free: those held back, and with `evict` those in dead pools that torch

@@ -71,7 +71,7 @@ void walk_frames(void* thread_state, Origin& origin) noexcept {
   try {
     for (PythonObject* frame = PyThreadState_GetFrame(thread_state); frame != nullptr;) {
       const Code& code = code_of(frame);
-      origin.is_compilers |= code.is_compilers;
+      origin.is_excused |= code.is_compilers;
       if (!code.is_librarys) origin.place = place_of(code, PyFrame_GetLineNumber(frame));
       Py_DecRef(std::exchange(frame, code.is_librarys ? PyFrame_GetBack(frame) : nullptr));
     }

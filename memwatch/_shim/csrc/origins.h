@@ -13,8 +13,8 @@ namespace memwatch::origins {
 // The allocation that this thread is making.
 struct Origin {
   int64_t requested_bytes = 0;
-  uint32_t place = 0;  // 0 is unknown
-  bool is_compilers = false;
+  uint32_t place = 0;       // 0 is unknown
+  bool is_excused = false;  // it is a compiler's or a workspace, and so no test's
 };
 inline thread_local Origin current;
 

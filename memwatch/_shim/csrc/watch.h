@@ -29,7 +29,7 @@ class Watch {
   void change(const void* address, int64_t bytes) {
     if (bytes > 0) {
       const origins::Origin origin = std::exchange(origins::current, {});
-      if (origin.is_compilers) return excuse(address);
+      if (origin.is_excused) return excuse(address);
       const Block block{reinterpret_cast<int64_t>(address),
                         origin.requested_bytes > 0 ? origin.requested_bytes : bytes, ++serial_,
                         origin.place, current_account};
