@@ -1,7 +1,9 @@
-"""The shim on a C++ library that is older than its compiler, as under Anaconda's Python."""
+"""The shim where its compiler, torch's and the C++ library differ, as under Anaconda's Python."""
 
 import re
 import subprocess
+
+import pytest
 
 from memwatch._settings import Settings
 from memwatch._shim import cache, sources, toolchain
@@ -21,6 +23,19 @@ def test_the_shim_needs_no_newer_library_than_torch_does():
     torchs = newest_versions_needed(sources.TORCH_DIR / "lib/libtorch_cpu.so")
     assert shims["GLIBCXX"] <= torchs["GLIBCXX"]
     assert shims["CXXABI"] <= torchs["CXXABI"]
+
+
+@pytest.mark.stand_in
+def test_a_build_by_clang_is_installed_and_counts(python, tmp_path):
+    code = """
+        import memwatch, torch
+        torch.empty(1 << 20, dtype=torch.uint8, device="cuda")
+        print(memwatch.snapshot().peak_allocated_bytes)
+    """
+    done = python.run_code(code, MEMWATCH=1, CXX="clang++", MEMWATCH_CACHE_DIR=tmp_path / "cache")
+    assert (done.stdout, warnings_in(done.stderr)) == (f"{1 << 20}\n", [])
+    (built,) = (tmp_path / "cache").glob("*.so")
+    assert b"clang version" in built.read_bytes()
 
 
 def test_a_build_that_needs_a_newer_library_costs_one_line_with_the_cure(python, tmp_path):

@@ -18,6 +18,7 @@ Shim* shim = nullptr;
 void require_every_method_forwarded(const Shim& candidate) {
   struct Bare final : Pluggable {
     Bare() : Pluggable({}, {}) {}
+    ~Bare() override { asm(""); }  // or clang gives both classes the base's destructor
   } const bare;
   const size_t final_slot = vtable::slot_of(&c10::Allocator::copy_data);
   for (size_t slot = 0; slot < vtable::slot_count<Pluggable>(); ++slot) {
