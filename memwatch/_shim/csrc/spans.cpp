@@ -68,7 +68,7 @@ struct Thread {
   Frame& push(Label label, Phase phase, int modules, bool is_shown = true) {
     Frame& frame = frames.emplace_back();
     if (frames.size() > 1) {
-      const Frame& below = frames.end()[-2];
+      const Frame& below = frames[frames.size() - 2];
       frame.depth = below.depth;
       frame.hides_modules = below.hides_modules;
       frame.account = below.account;
