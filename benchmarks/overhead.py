@@ -82,12 +82,12 @@ def main(options: argparse.Namespace, scratch: str, records: str) -> None:
 
     pooled: dict[str, dict[str, Times]] = defaultdict(lambda: defaultdict(list))
     for number in range(1, options.rounds + 1):
+        print(f"\nAfter round {number} of {options.rounds}, with all sets so far:", flush=True)
         with started(main_variants, options.sets, costly, options.other_sets, common) as sets:
             for title, times in measure_all(sets, wanted, options.seconds, options.other_sets or 1):
                 for name, own in times.items():
                     pooled[title][name] += own
-                if number == options.rounds:
-                    show_result(title, pooled[title])
+                show_result(title, pooled[title])
 
 
 if __name__ == "__main__":
