@@ -94,7 +94,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sets", type=int, default=7, help="of processes")
     parser.add_argument("--other-sets", type=int, default=2, help="that have the other tools too")
-    parser.add_argument("--rounds", type=int, default=2, help="of fresh sets, to narrow the spread")
+    parser.add_argument("--rounds", type=int, default=3, help="of fresh sets, to narrow the spread")
     parser.add_argument("--seconds", type=float, default=50, help="for each step in each round")
     parser.add_argument("--only", nargs="+", choices=WORKLOADS)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
