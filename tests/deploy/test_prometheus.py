@@ -23,7 +23,9 @@ class Prometheus:
         (folder / "prometheus.yml").write_text(yaml.safe_dump(config))
         self._address = f"127.0.0.1:{free_port()}"
         options = f"--web.listen-address={self._address}", "--log.level=error"
-        python.start("--config.file=prometheus.yml", *options, executable="prometheus")
+        # Debian's build would keep its samples in the machine's own store.
+        files = "--config.file=prometheus.yml", "--storage.tsdb.path=samples"
+        python.start(*files, *options, executable="prometheus")
 
     def ask(self, query, **chosen):
         form = urllib.parse.urlencode({"query": filled_in(query, window="8s", **chosen)}).encode()
@@ -66,6 +68,7 @@ def test_every_query_of_every_panel_returns_the_expected_data(python, tmp_path):
             return len(prometheus.ask(past)) == 2
 
     eventually(is_leaking_steadily, seconds=220)
+    assert (tmp_path / "samples/wal").is_dir()
     host = prometheus.ask("memwatch_process_up")[0][0]["hostname"]
     who = [f"ranks.py rank {rank}, {host} cuda:{rank % 2}" for rank in range(4)]
     unchecked = {title for title, _ in QUERIES}
