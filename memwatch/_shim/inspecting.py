@@ -3,7 +3,7 @@
 import ctypes
 import os
 import struct
-import threading
+import sys
 from collections.abc import Callable, Iterable
 from ctypes import POINTER, c_bool, c_char_p, c_int, c_int64, c_uint32, c_void_p
 from typing import NamedTuple
@@ -14,6 +14,15 @@ from memwatch._shim.calling import check, declare
 # As in csrc/floors.h.
 _SCALES = 7
 _FLOORS_KEPT = 64
+
+# Offsets of: the top frame in a thread state, or of its _PyCFrame and then of the frame in that;
+# and in a frame, its caller, code and instruction. Any other Python notes lines more slowly.
+_FRAME_LAYOUTS: dict[object, tuple[int, ...]] = {
+    (3, 10): (24, -1, 24, 32, 96),
+    (3, 11): (56, 8, 48, 32, 56),
+    (3, 12): (56, 0, 8, 0, 56),
+    **dict.fromkeys([(3, 13), (3, 14), (3, 15)], (72, -1, 8, 0, 56)),
+}
 
 _Reporter = ctypes.CFUNCTYPE(None)
 
@@ -46,7 +55,7 @@ class Inspecting:
         self._dll, self._without_gil = dll, without_gil
         declare(
             dll,
-            ("set_origin_paths", c_char_p, [*[c_char_p] * 3, ctypes.py_object]),
+            ("set_origin_paths", c_char_p, [*[c_char_p] * 3, c_void_p]),
             ("origin_text", c_char_p, [c_uint32]),
             ("stop_watching", None, []),
             ("settle_watches", c_char_p, [c_bool]),
@@ -62,7 +71,9 @@ class Inspecting:
     def set_origin_paths(self, *kinds: Iterable[str]) -> None:
         """The libraries with torch first, the exceptions, and the compilers; see csrc/origins.h."""
         texts = (os.fsencode("\n".join(kind)) for kind in kinds)
-        check(self._dll.memwatch_set_origin_paths(*texts, vars(threading)["_active"]))
+        version = None if sys.abiflags else sys.version_info[:2]  # as of a debug build
+        layout = (c_int64 * 5)(*_FRAME_LAYOUTS.get(version, [-1]))
+        check(self._dll.memwatch_set_origin_paths(*texts, layout))
 
     def origin_text(self, place: int) -> str:
         return os.fsdecode(self._dll.memwatch_origin_text(place))

@@ -31,10 +31,9 @@ void for_each_ledger(Action action) {
 
 MEMWATCH_EXPORT const char* memwatch_set_origin_paths(const char* libraries, const char* exceptions,
                                                       const char* compilers,
-                                                      PythonObject* threads_by_id) noexcept {
+                                                      const origins::FrameLayout* frames) noexcept {
   return message_of_failure([&] {
-    origins::prepare({lines_of(libraries), lines_of(exceptions), lines_of(compilers)},
-                     threads_by_id);
+    origins::prepare({lines_of(libraries), lines_of(exceptions), lines_of(compilers)}, *frames);
   });
 }
 
@@ -48,7 +47,7 @@ MEMWATCH_EXPORT const char* memwatch_start_watching(bool with_lines) noexcept {
     cuda::counter::need_addresses();
 #endif
     for_each_ledger([](Ledger& ledger) { ledger.set_watch(std::make_unique<Watch>()); });
-    origins::lines_are_wanted = with_lines;
+    if (with_lines) origins::want_lines();
     origins::are_wanted = true;
   });
 }

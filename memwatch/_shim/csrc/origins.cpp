@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <condition_variable>
+#include <cstring>
 #include <deque>
 #include <map>
 #include <mutex>
@@ -83,6 +84,7 @@ void walk_frames(void* thread_state, Origin& origin) noexcept {
 
 // An allocation may hold a lock, such as a generator's, that the GIL's holder is waiting for. There
 // is no timed wait for the GIL, so this thread waits for it, and the allocation waits for this.
+// No count of threads can spare it that: any thread, started by anything, may enter Python at once.
 class Deputy {
  public:
   Deputy() {
@@ -130,13 +132,66 @@ class Deputy {
 };
 
 std::atomic<Deputy*> deputy{nullptr};
-PythonObject* python_threads = nullptr;
+
+// A round trip to that thread takes as long as dozens of small operations, so each stack makes it
+// only once. A thread can read its own frames with no GIL, since only it changes them. The code
+// that decided an answer is kept alive, so its addresses never come to mean other code.
+FrameLayout layout;
+
+uint64_t hash_of_stack(void* thread_state) noexcept {
+  const auto word = [](uintptr_t object, int64_t offset) {
+    uintptr_t value;
+    std::memcpy(&value, reinterpret_cast<const char*>(object) + offset, sizeof value);
+    return value;
+  };
+  uintptr_t frame = word(reinterpret_cast<uintptr_t>(thread_state), layout.top);
+  if (layout.top_within >= 0) frame = word(frame, layout.top_within);
+  uint64_t hash = 1;
+  for (; frame != 0; frame = word(frame, layout.previous)) {
+    for (const int64_t offset : {layout.code, layout.instruction}) {
+      hash = (hash ^ word(frame, offset)) * 0x9e3779b97f4a7c15;
+      hash ^= hash >> 32;
+    }
+  }
+  return hash;
+}
+
+struct Answer {
+  uint64_t stack = 0;
+  Origin origin;
+};
+std::mutex answers_lock;  // only ever tried, so that a forked child cannot hang on it
+Answer answers[1 << 13];
+
+bool walk(void* thread_state, Origin& origin) {
+  if (holds_the_gil()) return walk_frames(thread_state, origin), true;
+  // A forked child, such as a data worker, has no such thread, and nobody reads its lines.
+  Deputy& own = *deputy;
+  return own.process == getpid() && own.walk_in_time(thread_state, origin);
+}
+
+bool recall_or_walk(void* thread_state, Origin& origin) {
+  if (layout.top < 0) return walk(thread_state, origin);
+  const uint64_t stack = hash_of_stack(thread_state);
+  Answer& answer = answers[stack % std::size(answers)];
+  if (std::unique_lock guard(answers_lock, std::try_to_lock); guard && answer.stack == stack) {
+    return origin = answer.origin, true;
+  }
+  if (!walk(thread_state, origin)) return false;
+  if (std::unique_lock guard(answers_lock, std::try_to_lock); guard) answer = {stack, origin};
+  return true;
+}
 
 }  // namespace
 
-void prepare(Paths paths, PythonObject* threads_by_id) {
+void prepare(Paths paths, const FrameLayout& frames) {
   known.paths = std::move(paths);
-  Py_IncRef(python_threads = threads_by_id);
+  layout = frames;
+}
+
+void want_lines() {
+  if (deputy == nullptr || deputy.load()->process != getpid()) deputy = new Deputy;
+  lines_are_wanted = true;
 }
 
 const std::string& text_of(uint32_t place) { return known.texts[place]; }
@@ -147,17 +202,10 @@ void note(size_t requested_bytes) {
   if (autograd::is_in_backward()) current.place = kBackwardPass;
   void* const thread_state = PyGILState_GetThisThreadState();
   if (thread_state == nullptr) return;
-  if (holds_the_gil() || PyDict_Size(python_threads) == 1) {
-    const int state = PyGILState_Ensure();
-    walk_frames(thread_state, current);
-    return PyGILState_Release(state);
-  }
-  try {
-    if (deputy == nullptr || deputy.load()->process != getpid()) deputy = new Deputy;
-    if (!deputy.load()->walk_in_time(thread_state, current)) lines_are_wanted = false;
-  } catch (const std::exception&) {
-    lines_are_wanted = false;
-  }
+  Origin found;
+  if (!recall_or_walk(thread_state, found)) lines_are_wanted = false;
+  if (found.place != 0) current.place = found.place;
+  current.is_excused = found.is_excused;
 }
 
 }  // namespace memwatch::origins

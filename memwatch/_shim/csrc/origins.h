@@ -27,11 +27,19 @@ struct Paths {
   std::vector<std::string> libraries, exceptions, compilers;
 };
 
-// Call these with the GIL. `threads_by_id` is the dict in which Python lists its threads.
-void prepare(Paths paths, PythonObject* threads_by_id);
+// Offsets in Python's thread state and frames, as in memwatch/_shim/inspecting.py.
+struct FrameLayout {
+  int64_t top = -1, top_within, previous, code, instruction;
+};
+
+// Call these with the GIL.
+void prepare(Paths paths, const FrameLayout& frames);
 const std::string& text_of(uint32_t place);
 
-// Call outside every allocator lock, just before allocating. It may take the GIL.
+// Sets lines_are_wanted. Throws if it cannot start the thread that reads them.
+void want_lines();
+
+// Call outside every allocator lock, just before allocating. It may wait a second for the GIL.
 void note(size_t requested_bytes);
 
 }  // namespace memwatch::origins
