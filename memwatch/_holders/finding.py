@@ -2,25 +2,27 @@
 
 import sys
 import threading
-import time
 import types
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from time import monotonic
 from typing import NamedTuple
 
 import torch
 
+from memwatch._holders.apart import run_apart
 from memwatch._holders.bystanders import Bystanders
+from memwatch._holders.nodes import CAN_READ_SAVED, harmless_nodes
 from memwatch._holders.paths import Path, Search
 from memwatch._holders.roots import far_roots, near_roots
-from memwatch._holders.tensors import CAN_READ_GRAPHS, GRAPH, Inventory, Keeper, Storage
+from memwatch._holders.tensors import GRAPH, Inventory, Keeper, Storage
 from memwatch._job import counting, devices
 from memwatch._job.devices import DeviceLike
 from memwatch._job.dynamo import breaks_the_graph
 from memwatch._job.objects import live_instances
 from memwatch._record.oom import Holding
-from memwatch._report.words import describe_holding
+from memwatch._report.words import counted, describe_holding
 from memwatch._sizes import format_size
 
 _UNKNOWN = Path("{}", "no variable that was found", "no variable that was found")
@@ -89,24 +91,34 @@ def find(
     seconds: float,
     allocated_by: Callable[[str, int], str | None] = module_that_allocated,
     stopped_threads: Sequence[int] = (),
+    is_awaited: Callable[[], bool] = lambda: True,
 ) -> Findings:
-    """The callables take a storage's device and address. What is returned holds no tensor."""
+    """The callables take a storage's device and address. What is returned holds no tensor.
+
+    It runs on the calling thread. For one of the job's threads there is find_apart().
+    """
+
+    def within(share: float) -> Callable[[], bool]:
+        deadline = monotonic() + share * seconds
+        return lambda: monotonic() < deadline and is_awaited()
+
+    nodes = harmless_nodes()
     bystanders = Bystanders({threading.get_ident(), *stopped_threads})
     with torch._C.DisableTorchFunction():
-        inventory, search = Inventory(bystanders), Search()
+        inventory, search = Inventory(bystanders, nodes), Search()
         if sys.getallocatedblocks() < _MOST_OBJECTS:
             for kind in (torch.Tensor, torch.optim.Optimizer):
-                inventory.add(live_instances(kind), time.monotonic() + seconds / 2)
+                inventory.add(live_instances(kind), within(1 / 2))
         # The libraries' objects are many, and seldom hold much.
         for roots in (near_roots, far_roots):
-            search.spread(roots(frame), time.monotonic() + seconds / 4)
-            inventory.add(search.found, time.monotonic() + seconds / 4)  # frozen ones among them
-            inventory.add_graphs(search.paths.__contains__, time.monotonic() + seconds / 4)
+            search.spread(roots(frame), within(1 / 4))
+            inventory.add(search.found, within(1 / 4))  # frozen ones among them
+            inventory.add_graphs(search.paths.__contains__, within(1 / 4))
             storages = [storage for key, storage in inventory.storages.items() if is_wanted(*key)]
             lost = [s for s in storages if not any(id(k.tensor) in search.paths for k in s.keepers)]
             if 50 * sum(s.size_bytes for s in lost) <= sum(s.size_bytes for s in storages):
                 break
-        inventory.add_graphs(lambda _: True, time.monotonic() + seconds / 8)
+        inventory.add_graphs(lambda _: True, within(1 / 8))
     storages = [storage for key, storage in inventory.storages.items() if is_wanted(*key)]
     held, roles = [], Counter[str | None]()
     for storage in storages:
@@ -120,8 +132,21 @@ def find(
         roles[storage.role] += storage.size_bytes
     addresses = {storage.address for storage in storages}
     was_still = not bystanders.have_stirred
-    collection, has_graphs = _largest_collection(held), was_still and CAN_READ_GRAPHS
+    collection = _largest_collection(held)
+    has_graphs = was_still and CAN_READ_SAVED and nodes is not None
     return Findings(_grouped(held), roles, collection, addresses, was_still, has_graphs)
+
+
+def find_apart(
+    is_wanted: Callable[[str, int], bool],
+    frame: types.FrameType | None,
+    seconds: float,
+    allocated_by: Callable[[str, int], str | None] = module_that_allocated,
+) -> Findings:
+    harmless_nodes()  # any build is this thread's, where it can be interrupted
+    return run_apart(
+        lambda is_awaited: find(is_wanted, frame, seconds, allocated_by, (), is_awaited)
+    )
 
 
 class _Held(NamedTuple):
@@ -166,8 +191,19 @@ def _holder(group: list[_Held]) -> Holder:
         shape=first.shape if is_uniform else None,
         dtype=first.dtype if is_uniform else None,
         held_by=held_by,
-        allocated_by=first.origin,
+        allocated_by=_origins(group),
     )
+
+
+def _origins(group: list[_Held]) -> str | None:
+    """A graph is one row, though many modules or lines have allocated it."""
+    sizes = Counter[str | None]()
+    for each in group:
+        sizes[each.origin] += each.storage.size_bytes
+    largest = next((origin for origin, _ in sizes.most_common() if origin), None)
+    if largest and len(sizes) > 1:
+        return f"{largest} and {counted(len(sizes) - 1, 'other')}"
+    return largest
 
 
 def _largest_collection(held: list[_Held]) -> Collection | None:
@@ -192,10 +228,10 @@ def _largest_collection(held: list[_Held]) -> Collection | None:
 def holders(device: DeviceLike = None, *, limit: int | None = 10) -> Sequence[Holder]:
     """The largest live tensors on `device`, or by default on all, and what keeps them alive.
 
-    It searches all of Python's objects, which can take a few seconds. It needs no shim.
+    It searches all of Python's objects, which can take a few seconds.
     """
     if limit is not None and limit < 0:
         raise ValueError(f"The limit must be None or at least 0, not {limit}.")
     name = None if device is None else devices.name_of(devices.number_of(device))
-    found = find(lambda own, _: name in (None, own), sys._getframe(1), seconds=10)
+    found = find_apart(lambda own, _: name in (None, own), sys._getframe(1), seconds=10)
     return Holders(found.holders[:limit])

@@ -3,10 +3,9 @@
 import functools
 import gc
 import sys
-import time
 import types
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
@@ -49,12 +48,12 @@ class Search:
         self.found: list[Tensor | Optimizer] = []
         self._seen: set[int] = set()
 
-    def spread(self, roots: Iterator[Root], deadline: float) -> None:
+    def spread(self, roots: Iterator[Root], has_time: Callable[[], bool]) -> None:
         """Containers take turns, so a vast data set neither hides the rest nor fills memory."""
         waiting: deque[Iterator[tuple[Any, Path]]] = deque()
         for wording, name, value in roots:
             self._visit(value, Path(wording, name, name), waiting)
-        while waiting and time.monotonic() < deadline:
+        while waiting and has_time():
             members = waiting.popleft()
             with suppress(Exception):  # as when another thread changes it
                 turn = list(islice(members, _TURN))
@@ -79,9 +78,11 @@ def _members(value: Any, path: Path) -> Iterator[tuple[Any, Path]]:
     if issubclass(kind, _DEAD_ENDS):
         return
     if issubclass(kind, type):
-        module = sys.modules.get(value.__module__)
-        if value.__module__ == "__main__" or not is_librarys(vars(module).get("__file__")):
-            yield from _attributes(dict(vars(value)), path)
+        members = dict(type.__dict__["__dict__"].__get__(value))
+        home = members.get("__module__")
+        variables = own_attributes(sys.modules.get(home)) if type(home) is str else None
+        if variables and (home == "__main__" or not is_librarys(variables.get("__file__"))):
+            yield from _attributes(members, path)
         return
     if kind is types.FunctionType:
         for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):

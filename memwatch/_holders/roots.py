@@ -8,6 +8,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+from memwatch._job.frames import variables_of
 from memwatch._shim.sources import TORCH_DIR
 
 # Each has a way to word a path that starts at it, and the path so far.
@@ -15,7 +16,6 @@ Root = tuple[str, str, Any]
 
 _LIBRARIES = (sysconfig.get_path("stdlib"), f"{TORCH_DIR}/", "<frozen")
 _OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_USES_ITS_LOCALS = {"locals", "vars", "exec", "eval", "f_locals"}
 
 
 def is_librarys(file: object) -> bool:
@@ -63,7 +63,7 @@ def _modules() -> dict[str, dict[str, Any]]:
     # Not vars(), which would make a lazy module load.
     return {
         name: object.__getattribute__(module, "__dict__")
-        for name, module in list(sys.modules.items())
+        for name, module in sys.modules.copy().items()
         if issubclass(type(module), types.ModuleType) and name != "__mp_main__"
     }
 
@@ -80,18 +80,7 @@ def _locals(frame: types.FrameType, wording: str) -> Iterator[Root]:
     code = frame.f_code
     if not code.co_flags & inspect.CO_OPTIMIZED:  # a module's or a class's body
         return
-    if sys.version_info >= (3, 13):
-        variables = dict(frame.f_locals)
-    else:
-        # Here f_locals fills a dict that the frame keeps, and that would keep every tensor in it
-        # alive. It is also the dict that locals() has given to the function itself.
-        is_a_test = "@py_builtins" in code.co_names  # pytest's asserts call locals(), and keep none
-        if not is_a_test and not _USES_ITS_LOCALS.isdisjoint(code.co_names):
-            return
-        kept = frame.f_locals
-        variables = dict(kept)
-        if sys.getrefcount(kept) <= 3:  # the frame's, ours and the argument
-            kept.clear()
     place = f"{code.co_name}() at {os.path.basename(code.co_filename)}:{frame.f_lineno}"
     wording = wording.replace("{place}", place.replace("{}", ""))
-    yield from ((wording, name, value) for name, value in variables.items() if name.isidentifier())
+    variables = variables_of(frame).items()
+    yield from ((wording, name, value) for name, value in variables if str(name).isidentifier())

@@ -14,7 +14,7 @@ from functools import cache
 import pytest
 import torch
 
-from memwatch._holders.finding import find
+from memwatch._holders.finding import find_apart
 from memwatch._job import counting, devices
 from memwatch._pytest.markers import Rule
 from memwatch._record.statistics import UNKNOWN
@@ -56,7 +56,7 @@ def _set_origin_paths() -> None:
     generated = os.path.join(tempfile.gettempdir(), "torchinductor_"), "<frozen", "<eval_with_key"
     counting.library().inspecting.set_origin_paths(
         [f"{TORCH_DIR}/", sysconfig.get_path("stdlib") + "/", *generated],
-        [path for path in sys.path if path.endswith(("site-packages", "dist-packages"))],
+        [path for path in map(str, sys.path) if path.endswith(("site-packages", "dist-packages"))],
         [str(TORCH_DIR / name) for name in _COMPILERS],
     )
 
@@ -155,7 +155,7 @@ class Measurement:
 
     def _holders(self, device: str, blocks: list[Block]) -> list[tuple[int, str]]:
         live = {block.address: block for block in blocks if block.address}
-        found = find(
+        found = find_apart(
             lambda own, address: own == device and address in live,
             sys._getframe(),
             seconds=8,
@@ -175,7 +175,9 @@ class Measurement:
         return sorted(rows, key=lambda row: -row[0])
 
     def _origin(self, block: Block) -> str | None:
-        parts = [self._shim.origin_text(block.place).removeprefix(os.getcwd() + os.sep)]
+        parts = [self._shim.origin_text(block.place)]
+        with suppress(FileNotFoundError):  # the test has deleted the folder that it is in
+            parts[0] = parts[0].removeprefix(os.getcwd() + os.sep)
         if block.account and counting.tracing:
             parts.insert(0, "{} ({})".format(*counting.tracing.account_name(block.account)))
         return ", ".join(filter(None, parts)) or None

@@ -14,6 +14,7 @@ from memwatch._settings import Settings
 from memwatch._shim import cache, sources
 from memwatch._shim.calling import Figures, check, declare
 from memwatch._shim.inspecting import Inspecting
+from memwatch._shim.nodes import NodeReader
 from memwatch._shim.tracing import Tracing
 
 # As in csrc/ledger.h.
@@ -64,6 +65,9 @@ class Library:
         self._read_snapshot.restype = None
         self.tracing = Tracing(dll, self._without_gil)
         self.inspecting = Inspecting(dll, self._without_gil)
+
+    def node_reader(self) -> NodeReader:
+        return NodeReader(self._dll)
 
     def count_cpu(self) -> None:
         check(self._dll.memwatch_count_cpu())

@@ -63,7 +63,7 @@ def test_a_kept_loss_is_charged_its_graph_and_no_checkpoint_is_run_again():
     assert len(calls) == 3
     if not IS_TORCH_2_9:
         assert summary([largest]) == [(24, 6, f"the autograd graph of {__name__}.KEPT[*]")]
-        assert largest.allocated_by in ("0 (forward)", "1 (forward)")
+        assert largest.allocated_by in ("0 (forward) and 1 other", "1 (forward) and 1 other")
 
 
 @pytest.mark.job

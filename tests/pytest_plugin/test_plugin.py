@@ -150,7 +150,9 @@ def test_limits_and_leaks_are_of_the_call_and_name_their_holders(run, device, op
 def test_other_tests_threads_logs_and_fixtures_change_no_outcome(run):
     result = run(
         """
-        import gc, logging, threading, time
+        import gc, logging, pathlib, sys, threading
+
+        sys.path.append(pathlib.Path("not a string"))
 
         def test_fails():
             kept = block(64)
@@ -179,23 +181,60 @@ def test_other_tests_threads_logs_and_fixtures_change_no_outcome(run):
             KEPT.append(torch.zeros(1024))
             done.set()
 
-        @limit("1 GiB")
-        def test_allocates_under_a_lock_that_the_gils_holder_wants():
-            def sample():
-                while time.monotonic() < end:
-                    torch.multinomial(torch.ones(4, 1000), 8, replacement=True)
-            end = time.monotonic() + 2
-            (thread := threading.Thread(target=sample)).start()
-            while thread.is_alive():
-                torch.get_rng_state()
+        @no_leaks
+        def test_leaks_in_a_deleted_folder(tmp_path, monkeypatch):
+            monkeypatch.chdir(tmp_path), tmp_path.rmdir()
+            KEPT.append(block(1))
         """
     )
     assert result.failed == {
         *("test_fails", "test_after_a_failure"),
         *("test_marked_by_a_fixture", "test_line_beside_a_thread"),
+        "test_leaks_in_a_deleted_folder",
     }
-    result.assert_outcomes(passed=2, failed=4)
+    result.assert_outcomes(passed=1, failed=5)
     result.stdout.re_match_lines([r".*allocated by test_it.py:\d+ in test_line_beside_a_thread"])
+    result.stdout.fnmatch_lines(["memwatch_no_leaks: the test left 1.00 MiB on cpu:"] * 2)
+
+
+def test_a_line_is_told_from_its_neighbour_each_time_round_a_loop(run):
+    result = run(
+        """
+        @limit(0)
+        def test_it():
+            kept = []
+            for _ in range(5):
+                kept.append(torch.zeros(2048))
+                kept.append(torch.nn.functional.relu(kept[0][:1024]))
+        """
+    )
+    lines = re.findall(r"(\d+)\.00 KiB  5 blocks, .* test_it.py:(\d+)", result.stdout.str())
+    assert lines[:2] == [("40", "12"), ("20", "13")]
+
+
+def test_an_allocation_may_hold_a_lock_that_the_gils_holder_wants(run):
+    result = run(
+        """
+        import _thread, queue, threading, time
+
+        def listed(work, arguments):
+            threading.Thread(target=work).start()
+
+        @pytest.mark.parametrize("start", [_thread.start_new_thread, listed])
+        @limit("1 GiB")
+        def test_it(start):
+            def take_the_lock_under_the_gil():
+                while time.monotonic() < end:
+                    torch.get_rng_state()
+                ended.put(True)
+            end, ended = time.monotonic() + 1, queue.Queue()
+            start(take_the_lock_under_the_gil, ())
+            while ended.empty():
+                torch.multinomial(torch.ones(4, 1000), 8, replacement=True)
+        """,
+        *("-o", "faulthandler_timeout=60", "-o", "faulthandler_exit_on_timeout=true"),
+    )
+    result.assert_outcomes(passed=2)
 
 
 def test_under_an_old_pluggy_only_marked_tests_are_errors(run, pytester):

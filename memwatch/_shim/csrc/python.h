@@ -15,12 +15,24 @@ struct PythonMethod {
   const char* documentation;
 };
 
+struct PythonProperty {
+  const char* name;
+  PythonObject* (*get)(PythonObject* self, void* closure);
+  void* set;
+  const char* documentation;
+  void* closure;
+};
+
+void* PyType_GetSlot(PythonObject* type, int slot);
+PythonObject* PyCapsule_New(void* pointer, const char* name, void (*destroy)(PythonObject*));
+void* PyCapsule_GetPointer(PythonObject*, const char* name);
+int PyList_Append(PythonObject* list, PythonObject* item);
+PythonObject* PyTuple_New(ssize_t size);
 PythonObject* PyCFunction_NewEx(PythonMethod*, PythonObject* self, PythonObject* module);
 PythonObject* PyLong_FromSsize_t(ssize_t);
 ssize_t PyLong_AsSsize_t(PythonObject*);
 PythonObject* PyObject_GetAttrString(PythonObject*, const char* name);
 const char* PyUnicode_AsUTF8AndSize(PythonObject*, ssize_t* size);
-ssize_t PyDict_Size(PythonObject*);  // reads one field, and so needs no GIL
 void Py_IncRef(PythonObject*);
 void Py_DecRef(PythonObject*);
 
@@ -46,6 +58,8 @@ void PyEval_RestoreThread(void* state);
 }
 
 namespace memwatch {
+
+constexpr int kPropertiesSlot = 73;  // Py_tp_getset
 
 // Not PyGILState_Check(), which always says yes once the process has made a subinterpreter.
 inline bool holds_the_gil() noexcept {

@@ -1,0 +1,96 @@
+"""Reads autograd's nodes, and leaves them as they were.
+
+From torch 2.13, a node keeps its Python object for life once it has been given one, as by `grad_fn`
+or `next_functions`. Such nodes free one another by recursion, which overflows the stack in a long
+graph. So there the shim reads them, and with no shim they are not read.
+"""
+
+import re
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import torch
+from torch.autograd.function import FunctionCtx
+
+from memwatch._errors import MemwatchError
+from memwatch._job import counting
+from memwatch._shim.interface import torch_release
+from memwatch._shim.nodes import NodeReader
+
+# torch 2.9 gives what a node has saved only by unpacking it, which may run the job's own hooks.
+CAN_READ_SAVED = hasattr(torch._C._autograd.SavedTensor, "data")
+
+_TENSOR: Any = torch._C.TensorBase
+_PYTHON_NODE = "N5torch8autograd6PyNodeE"
+_BUILT_IN_NODE = re.compile(r"N5torch8autograd9generated\d+(\w+)E")
+
+
+class Nodes:
+    """Through torch's own objects. A node is hashable, and None is no node."""
+
+    def of(self, tensor: torch.Tensor) -> Any:
+        return _TENSOR.grad_fn.__get__(tensor)
+
+    def kind(self, node: Any) -> type:
+        return type(node)
+
+    def number(self, node: Any) -> int:
+        return int(node._sequence_nr())
+
+    def children(self, node: Any) -> list[Any]:
+        return [child for child, _ in node.next_functions]
+
+    def saved_by(self, node: Any) -> Iterator[Any]:
+        """The raw forms, since unpacking one could run a checkpoint's forward again."""
+        is_pythons = issubclass(kind := self.kind(node), FunctionCtx)
+        for name in _saved_names(torch._C._FunctionBase if is_pythons else kind):
+            saved = self._attribute(node, name)
+            yield from (each.data for each in (saved if isinstance(saved, tuple) else (saved,)))
+        if is_pythons:
+            yield from list(self._attribute(node, "__dict__").values())
+
+    def _attribute(self, node: Any, name: str) -> Any:
+        return getattr(node, name)
+
+
+class _ShimNodes(Nodes):
+    def __init__(self, reader: NodeReader) -> None:
+        self._reader = reader
+
+    def of(self, tensor: torch.Tensor) -> Any:
+        return self._reader.node_of(_TENSOR._cdata.__get__(tensor))
+
+    def kind(self, node: Any) -> type:
+        name = self._reader.mangled_class(node)
+        return type(self._reader.context(node)) if name == _PYTHON_NODE else _built_in_kind(name)
+
+    def number(self, node: Any) -> int:
+        return self._reader.number(node)
+
+    def children(self, node: Any) -> list[Any]:
+        return self._reader.children(node)
+
+    def _attribute(self, node: Any, name: str) -> Any:
+        if issubclass(kind := self.kind(node), FunctionCtx):
+            return getattr(self._reader.context(node), name)
+        return self._reader.attribute(node, kind, name)
+
+
+def harmless_nodes() -> Nodes | None:
+    """For one search. It may build the shim."""
+    try:
+        return Nodes() if torch_release() < 213 else _ShimNodes(counting.library().node_reader())
+    except MemwatchError:
+        return None
+
+
+@cache
+def _built_in_kind(mangled_class: str) -> type:
+    found = _BUILT_IN_NODE.fullmatch(mangled_class)
+    return getattr(torch._C._functions, found[1], object) if found else object
+
+
+@cache
+def _saved_names(kind: Any) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_") and CAN_READ_SAVED]
