@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
     from importlib.machinery import ModuleSpec
     from types import ModuleType
+    from typing import Any
 
 
 class _Watcher:
@@ -18,12 +19,12 @@ class _Watcher:
 
     def __init__(self, name: str, then: Callable[[], None]) -> None:
         self._name, self._then = name, then
-        self._searching = False
+        self._searching = self._is_waiting = False
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name != self._name or self._searching:
+        if name != self._name or self._searching or not self._is_waiting:
             return None
         # Other tools' finders also ask the rest of the list, which would lead back here.
         self._searching = True
@@ -38,25 +39,38 @@ class _Watcher:
         return spec
 
     def _act_after_loading(self, spec: ModuleSpec) -> None:
+        loader: Any = spec.loader
+
         # The loader is changed in place, not wrapped, because code inspects torch.__loader__.
         def exec_module(module: ModuleType) -> None:
             load(module)
             if module.__name__ == self._name and self.stop():
+                if was_inherited and vars(loader).get("exec_module") is exec_module:
+                    del loader.exec_module  # with which its spec could not be pickled
                 self._then()
 
         try:
-            load = spec.loader.exec_module  # type: ignore[union-attr]
-            spec.loader.exec_module = exec_module  # type: ignore[method-assign, union-attr]
+            load, was_inherited = loader.exec_module, "exec_module" not in loader.__dict__
+            loader.exec_module = exec_module
         except AttributeError:
             warn(
                 f"Cannot follow torch's loader, {spec.loader!r}. Call memwatch.enable() in the job."
             )
 
+    def start(self) -> None:
+        if not self._is_waiting:  # in a virtual environment, .pth files can run twice
+            self._is_waiting = True
+            sys.meta_path.insert(0, self)
+
     def stop(self) -> bool:
         """Stop waiting, and say whether the wait was still on."""
-        if self not in sys.meta_path:
+        if not self._is_waiting:
             return False
-        sys.meta_path.remove(self)
+        self._is_waiting = False
+        # An import on another thread may be going through the list, and would skip a finder if one
+        # were taken out. So the list is replaced; or, if anybody else holds it, left as it is.
+        if sys.getrefcount(sys.meta_path) <= 2:
+            sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
         return True
 
 
@@ -69,7 +83,7 @@ def after_import(name: str, then: Callable[[], None]) -> None:
         except Exception as error:
             warn(f"Cannot follow {name}. {describe(error)} The job runs on.")
 
-    sys.meta_path.insert(0, _Watcher(name, guarded))
+    _Watcher(name, guarded).start()
 
 
 def _start() -> None:
@@ -93,8 +107,8 @@ _watcher = _Watcher("torch", _start)
 def arm() -> None:
     if "torch" in sys.modules:  # an earlier .pth file imported it
         _start()
-    elif _watcher not in sys.meta_path:  # in a virtual environment, .pth files can run twice
-        sys.meta_path.insert(0, _watcher)
+    else:
+        _watcher.start()
 
 
 def disarm() -> None:

@@ -35,10 +35,13 @@ def test_a_job_is_not_made_to_import_the_libraries_of_the_tools(python):
         "pass",
         "import importlib.util; importlib.util.find_spec('torch')",
         "from torch.nn import functional",
+        "import sys, importlib.util as u; s = u.find_spec('torch');"
+        "s.loader = u.LazyLoader(s.loader);"
+        "m = sys.modules['torch'] = u.module_from_spec(s); s.loader.exec_module(m); m.ones",
         "from memwatch import scope, snapshot",
         "import threading; t = threading.Thread(target=__import__, args=['torch']); t.start()",
     ],
-    ids=["plain", "probed_first", "submodule", "memwatch_first", "two_threads"],
+    ids=["plain", "probed_first", "submodule", "lazy", "memwatch_first", "two_threads"],
 )
 def test_an_unchanged_job_is_watched_however_it_imports_torch(python, records, opening):
     done = python.run_code(f"{opening}\n{ALLOCATE}", MEMWATCH=1)
@@ -49,10 +52,25 @@ def test_an_unchanged_job_is_watched_however_it_imports_torch(python, records, o
 
 def test_the_import_system_is_left_as_it_was(python):
     code = """
-        import sys, torch
+        import pickle, sys, torch
         print([type(finder).__name__ for finder in sys.meta_path], type(torch.__loader__))
+        print(pickle.loads(pickle.dumps(torch.__spec__)) == torch.__spec__)
     """
     assert python.run_code(code, MEMWATCH=1).stdout == python.run_code(code, MEMWATCH=0).stdout
+
+
+def test_an_import_that_is_under_way_skips_no_finder(python, records):
+    code = f"""
+        import sys
+        from importlib.machinery import PathFinder
+        finders = iter(sys.meta_path)  # as another thread's import has it
+        while next(finders) is not sys.meta_path[sys.meta_path.index(PathFinder) - 1]:
+            pass
+        {ALLOCATE}
+        assert PathFinder in finders
+    """
+    python.run_code(code, MEMWATCH=1)
+    assert len(read_folder(records).entries) == 1
 
 
 def test_another_tools_finder_can_wait_for_torch_too(python, records):
