@@ -27,26 +27,26 @@ class _Pass:
     @never_compiled
     def __init__(self, name: str, device: DeviceLike) -> None:
         self._number = devices.number_of(device)
-        self._shim = counting.start(devices.kind_of(self._number))
-        self._window, figures = self._shim.open_window(self._number)
+        shim = counting.start(devices.kind_of(self._number))
+        self._window, figures = shim.open_window(self._number)
         self._entry_bytes = figures[_ALLOCATED]
-        self._final: Figures | None = None
+        self.final: Figures | None = None
         tracing = counting.tracing
         self._span = tracing.open_scope(tracing.label(name, is_scope=True)) if tracing else 0
-        if self._shim.read(self._number, self._window)[_ALLOCATED] == UNKNOWN:
+        if shim.read(self._number, self._window)[_ALLOCATED] == UNKNOWN:
             self.end()
             raise counting.displaced_error()
 
     @never_compiled
     def end(self) -> None:
         if self._span:
-            self._shim.tracing.close_scope(self._span)
-        self._final = self._shim.close_window(self._number, self._window)
+            counting.library().tracing.close_scope(self._span)
+        self.final = counting.library().close_window(self._number, self._window)
 
     def above_entry(self, statistic: int) -> int:
-        figures = self._final or self._shim.read(self._number, self._window)
-        if figures[statistic] == UNKNOWN and self._final:  # it ended as another thread was reading
-            figures = self._final
+        figures = self.final or counting.library().read(self._number, self._window)
+        if figures[statistic] == UNKNOWN and self.final:  # it ended as another thread was reading
+            figures = self.final
         if figures[statistic] == UNKNOWN:
             raise counting.displaced_error()
         return figures[statistic] - self._entry_bytes
@@ -169,6 +169,11 @@ class scope:
         elif inspect.iscoroutinefunction(function):
             wrapper = wait
         return cast(_Function, functools.wraps(function)(wrapper))
+
+    def __getstate__(self) -> dict[str, object]:
+        """A model that holds a scope can be copied or pickled. A copy is never open."""
+        has_ended = self._latest is not None and self._latest.final is not None
+        return {**vars(self), "_open": None, "_latest": self._latest if has_ended else None}
 
     def __repr__(self) -> str:
         try:

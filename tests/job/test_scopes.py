@@ -1,6 +1,8 @@
 import asyncio
+import copy
 import gc
 import inspect
+import pickle
 import weakref
 
 import pytest
@@ -145,3 +147,16 @@ def test_a_scope_sees_only_its_own_device():
         torch.cuda.set_device(1)
         block(16, "cuda:0"), block(32, "cuda:1")
     assert (figures(first), figures(second)) == ((16, 0), (32, 0))
+
+
+@pytest.mark.job
+def test_what_holds_a_scope_can_be_copied_and_pickled():
+    model = torch.nn.Identity()
+    with memwatch.scope("step", device="cpu") as model.scope:
+        block(1, "cpu")
+        made_inside = copy.deepcopy(model)
+    for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert other.scope.peak_increase_bytes == MiB
+    with made_inside.scope:
+        block(2, "cpu")
+    assert made_inside.scope.peak_increase_bytes == 2 * MiB
