@@ -11,8 +11,32 @@ class MemwatchError(RuntimeError):
     __module__ = "memwatch"
 
 
+def raise_if_the_jobs(error: BaseException | None) -> None:
+    """A signal handler or a debugger can raise in the middle of any code on the job's thread.
+
+    Its frame is in the traceback, and has been handed the frame that it interrupted.
+    """
+    import signal
+
+    installed = [getattr(signal.getsignal(n), "__code__", None) for n in range(1, signal.NSIG)]
+    while error is not None:
+        entry = error.__traceback__
+        while entry is not None and entry.tb_next is not None:
+            interrupted, entry = entry.tb_frame, entry.tb_next
+            code, values = entry.tb_frame.f_code, entry.tb_frame.f_locals
+            given = [*map(values.get, code.co_varnames[: code.co_argcount + 1])]
+            given += given[-1] if given and type(given[-1]) is tuple else ()  # *args
+            if code in installed or id(interrupted) in map(id, given):
+                raise error
+        error = None if error.__cause__ is error else error.__cause__
+
+
 def describe(error: BaseException) -> str:
-    """The message of a foreseen fault; for any other, its type as well."""
+    """The message of a foreseen fault; for any other, its type as well.
+
+    Every guard that lets the job run on comes here, so this raises again what is no fault at all.
+    """
+    raise_if_the_jobs(error)
     if isinstance(error, MemwatchError):
         return str(error)
     return f"Unexpected {type(error).__name__}: {error}."

@@ -1,6 +1,8 @@
 """Finds live objects without running any of the job's code."""
 
 import gc
+import weakref
+from collections.abc import Callable
 from functools import partial
 from itertools import chain, compress, starmap
 from types import GetSetDescriptorType, MemberDescriptorType
@@ -21,6 +23,15 @@ def live_instances(kind: type) -> list[Any]:
         return list(chain(gather, choose, starmap(objects.clear, [()])))[1:-1]
     finally:
         objects.clear()
+
+
+def when_freed(value: object, *calls: Callable[[], object]) -> "weakref.ref[Any]":
+    """Makes the calls, once, if `value` is freed while the result is kept.
+
+    They must run no Python code, and nor does this. A signal handler could run there, and Python
+    ignores whatever is raised in a weak reference's callback.
+    """
+    return weakref.ref(value, partial(next, zip(*(starmap(c, [()]) for c in calls), strict=False)))
 
 
 def own_attributes(value: object) -> dict[Any, Any] | None:

@@ -3,10 +3,11 @@
 import functools
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import torch
+
+from memwatch._errors import raise_if_the_jobs
 
 
 def follow_rank(report: Callable[[int], None]) -> None:
@@ -23,9 +24,11 @@ def follow_rank(report: Callable[[int], None]) -> None:
         report_if_known()
 
     def report_if_known() -> None:
-        with suppress(Exception):
+        try:
             if c10d.is_initialized():
                 report(c10d.get_rank())
+        except Exception as error:
+            raise_if_the_jobs(error)
 
     c10d._update_default_pg = reporting
     report_if_known()

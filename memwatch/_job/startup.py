@@ -47,11 +47,13 @@ def _enable() -> bool:
 
 def _start_spans(settings: Settings) -> None:
     try:
+        from memwatch._timeline.closures import follow_closures
         from memwatch._timeline.following import follow_spans
 
         tracing = follow_spans()
         if settings.charges_modules:
             tracing.set_charging(True)
+            follow_closures(tracing)
         if settings.nvtx:
             tracing.start_nvtx()
     except Exception as error:

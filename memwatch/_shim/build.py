@@ -4,12 +4,12 @@ import os
 import subprocess
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import filelock
 
-from memwatch._errors import MemwatchError
+from memwatch._errors import MemwatchError, raise_if_the_jobs
 from memwatch._settings import Settings
 from memwatch._shim import cache, interface, sources, toolchain
 
@@ -53,8 +53,10 @@ def _turn_to_build(lock_path: Path) -> Iterator[None]:
     # The lock only saves work, since publishing is atomic. So where it hangs or is not supported,
     # as on some network file systems, the build goes ahead without it.
     with ExitStack() as stack:
-        with suppress(OSError, NotImplementedError):  # filelock.Timeout is an OSError
+        try:
             stack.enter_context(filelock.FileLock(lock_path, timeout=_LOCK_TIMEOUT_SECONDS))
+        except (OSError, NotImplementedError) as error:  # filelock.Timeout is an OSError
+            raise_if_the_jobs(error)
         yield
 
 

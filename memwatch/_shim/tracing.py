@@ -15,6 +15,7 @@ from ctypes import (
     c_uint64,
     c_void_p,
 )
+from functools import partial
 from pathlib import Path
 
 from memwatch._record.statistics import PHASES, SNAPSHOT_STATISTICS
@@ -40,8 +41,7 @@ class Tracing:
             ("built_in", ctypes.py_object, [c_int]),
             ("follow_autograd", c_char_p, []),
             ("label", c_uint32, [c_char_p, c_size_t, c_bool]),
-            ("name_module", None, [c_void_p, c_uint32, c_bool]),
-            ("forget_module", None, [c_void_p]),
+            ("note_closure", None, [c_void_p]),
             ("label_text", c_size_t, [c_uint32, c_char_p]),
             ("read_balances", c_int64, [c_int, c_int64, c_void_p, c_void_p, c_int64]),
             ("enter_region", c_ssize_t, [c_uint32]),
@@ -61,7 +61,7 @@ class Tracing:
             ("set_timeline_title", c_char_p, [c_uint64, c_char_p]),
             ("stop_timeline", c_bool, [c_uint64]),
         )
-        self.enter_module: Callable[[object], int] = dll.memwatch_built_in(0)
+        self.enter_module: Callable[[int], int] = dll.memwatch_built_in(0)
         self.leave: Callable[[int], object] = dll.memwatch_built_in(1)
         self.is_charging = False
         self._accounts: dict[int, tuple[str, str]] = {}
@@ -80,11 +80,13 @@ class Tracing:
         data = _encoded(text, _MAX_LABEL_BYTES)
         return int(self._dll.memwatch_label(data, len(data), is_scope))
 
-    def name_module(self, module_id: int, text: str, *, is_wrapper: bool = False) -> None:
-        self._dll.memwatch_name_module(module_id, self.label(text), is_wrapper)
+    def module_key(self, text: str, *, is_wrapper: bool = False) -> int:
+        """For enter_module, which takes NO_MODULE to ask whether a key is needed."""
+        return 2 * self.label(text) + is_wrapper
 
-    def forget_module(self, module_id: int) -> None:
-        self._dll.memwatch_forget_module(module_id)
+    def note_closure(self, code_id: int) -> None:
+        """For the optimizer step that this thread has just begun. The code must be kept alive."""
+        self._dll.memwatch_note_closure(code_id)
 
     def account_name(self, account: int) -> tuple[str, str]:
         """The module or scope, and the phase."""
@@ -142,8 +144,14 @@ class Tracing:
     def capture_has_begun(self) -> int:
         return int(self._dll.memwatch_cuda_capture_has_begun())
 
-    def forget_graph(self, graph: int, *, keep_events: bool) -> None:
-        self._dll.memwatch_cuda_forget_graph(graph, keep_events)
+    def calls_that_forget(
+        self, scope: int, graph: int, keep_events: c_bool
+    ) -> list[Callable[[], object]]:
+        """They close a capture's scope and forget its graph, and run no Python code."""
+        return [
+            partial(self._dll.memwatch_close_scope, scope),
+            partial(self._dll.memwatch_cuda_forget_graph, graph, keep_events),
+        ]
 
     def replay_begins(self, graph: int) -> int:
         return int(self._dll.memwatch_cuda_replay_begins(graph))

@@ -1,13 +1,14 @@
 """Tells the shim which graph is being captured or replayed, which the allocator never hears."""
 
 import functools
-import weakref
 from collections.abc import Callable
+from ctypes import c_bool
 from typing import Any
 
 import torch
 
 from memwatch._job.dynamo import never_compiled
+from memwatch._job.objects import when_freed
 from memwatch._shim.tracing import GRAPH_CAPTURE, Tracing
 
 
@@ -15,16 +16,10 @@ class _Captured:
     def __init__(self, tracing: Tracing, graph: object) -> None:
         self.span = tracing.open_scope(GRAPH_CAPTURE)
         self.id = tracing.capture_has_begun()
-        self.may_have_copies = False
-        self._tracing = tracing
-        self.forget = weakref.finalize(graph, self._forget, id(graph))
-        self.forget.atexit = False
-
-    @never_compiled
-    def _forget(self, key: int) -> None:
-        _captured.pop(key, None)
-        self._tracing.close_scope(self.span)
-        self._tracing.forget_graph(self.id, keep_events=self.may_have_copies)
+        self.may_have_copies = c_bool(False)
+        self.forgetting = tracing.calls_that_forget(self.span, self.id, self.may_have_copies)
+        self.forgetting.append(functools.partial(_captured.pop, id(graph), None))
+        self._reference = when_freed(graph, *self.forgetting)
 
 
 _captured: dict[int, _Captured] = {}  # by the graph's id()
@@ -45,7 +40,8 @@ def follow_graphs(tracing: Tracing) -> None:
 
     def forget(graph: object) -> None:
         if known := _captured.get(id(graph)):
-            known.forget()
+            for call in known.forgetting:
+                call()
 
     @_wrapping(begin)
     def _(graph: Any, *args: Any, **kwargs: Any) -> None:
@@ -82,5 +78,5 @@ def follow_graphs(tracing: Tracing) -> None:
     @_wrapping(give_raw_graph)
     def _(graph: Any) -> int:
         if known := _captured.get(id(graph)):
-            known.may_have_copies = True
+            known.may_have_copies.value = True
         return give_raw_graph(graph)

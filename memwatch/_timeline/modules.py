@@ -5,19 +5,20 @@ them. Dynamo goes past __call__ to the forward, so it compiles the graph that it
 """
 
 import functools
+import sys
 from typing import Any
 
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from memwatch._job.dynamo import passed_over
-from memwatch._shim.tracing import Tracing
+from memwatch._shim.tracing import NO_MODULE, Tracing
 from memwatch._timeline.names import Names
 
 
 def follow_modules(tracing: Tracing) -> None:
     names, call = Names(tracing), nn.Module.__call__
-    enter, leave = tracing.enter_module, tracing.leave
+    enter, leave, key_of = tracing.enter_module, tracing.leave, names.keys.get
     # torch's own __call__ does no more than this. Doing it here saves a frame for each module.
     only_chooses = getattr(getattr(call, "__code__", None), "co_names", ()) == (
         "_compiled_call_impl",
@@ -29,9 +30,12 @@ def follow_modules(tracing: Tracing) -> None:
     def call_in_span(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():  # as when a subclass's __call__ calls super()'s
             return call(self, *args, **kwargs)
-        place = enter(self)
+        place = enter(key_of(id(self), NO_MODULE))
         if place < 0:
-            place = names.enter_new(self)
+            try:
+                place = enter(names.key_of_new(self))
+            except RecursionError:  # the call itself may yet fit
+                place = sys.maxsize
         try:
             if only_chooses:
                 return (self._compiled_call_impl or self._call_impl)(*args, **kwargs)

@@ -1,18 +1,23 @@
-"""Names each module by its path from the outermost module that holds it."""
+"""Names each module by its path from the outermost module that holds it.
 
-import time
+This runs on the job's thread and catches nothing, since a signal handler may be what raised. So it
+runs none of the job's code, and copes with a module that is half made or is being changed.
+"""
+
 import weakref
-from contextlib import suppress
 from functools import partial
+from time import monotonic  # now, before a test can put a mock in its place
+from typing import Any
 
 from torch import nn
 
 from memwatch._job.dynamo import never_compiled
-from memwatch._job.objects import live_instances
+from memwatch._job.objects import live_instances, own_attributes, when_freed
 from memwatch._shim.tracing import Tracing
 
 # Where a wrapper keeps the module that it stands for. These are left out of paths.
 _WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+_PARTS = ("_modules", "_parameters")
 _FREE_SEARCHES = 8
 # After those, searches take at most this share of the time, for jobs that make modules as they go.
 _SEARCH_SHARE = 0.002
@@ -22,30 +27,24 @@ class Names:
     def __init__(self, tracing: Tracing) -> None:
         self._tracing = tracing
         # By id(), since a module need not be hashable.
+        self.keys: dict[int, int] = {}
         self._references: dict[int, weakref.ref[nn.Module]] = {}
         self._roots: dict[int, weakref.ref[nn.Module]] = {}
         self._searches = 0
         self._next_search = 0.0
 
     @never_compiled
-    def enter_new(self, module: nn.Module) -> int:
-        """Names a module that is called for the first time, and all of its model, and enters it."""
-        with suppress(Exception):  # it is half made, or another thread is changing it
+    def key_of_new(self, module: nn.Module) -> int:
+        """Names a module that is called for the first time, and all of its model."""
+        if issubclass(type(module), nn.Module):  # any class may borrow its __call__
             self._label_tree(self._outermost(module))
-        if (place := self._tracing.enter_module(module)) >= 0:
-            return place
-        stand_in = object()  # so that the next call tries again
-        self._tracing.name_module(id(stand_in), type(module).__name__)
-        try:
-            return self._tracing.enter_module(stand_in)
-        finally:
-            self._tracing.forget_module(id(stand_in))
+        return self.keys.get(id(module)) or self._tracing.module_key(type(module).__name__)
 
     def _outermost(self, module: nn.Module) -> nn.Module:
         """A job may call only a model's parts, and a part has no link to its owner."""
-        started = time.monotonic()
+        started = monotonic()
         # A transform or a loss is seldom a model's part, and must not use up the free searches.
-        is_free = self._searches < _FREE_SEARCHES and bool(module._modules or module._parameters)
+        is_free = self._searches < _FREE_SEARCHES and any(_table(module, name) for name in _PARTS)
         if not is_free and started < self._next_search:
             return module
         owners = {
@@ -55,7 +54,7 @@ class Names:
             if type(owner).__name__ != "GraphModule"
         }
         self._searches += is_free
-        self._next_search = started + (time.monotonic() - started) / _SEARCH_SHARE
+        self._next_search = started + (monotonic() - started) / _SEARCH_SHARE
         while (owner := owners.pop(id(module), None)) is not None:
             module = owner
         return module
@@ -83,22 +82,28 @@ class Names:
     def _label(self, module: nn.Module, text: str) -> None:
         key = id(module)
         if key not in self._references:
-            self._references[key] = weakref.ref(module, partial(self._forget, key))
+            tables = self.keys, self._roots, self._references
+            self._references[key] = when_freed(module, *(partial(t.pop, key, None) for t in tables))
         is_wrapper = any(_wraps(module, name) for name, _ in _children(module))
-        self._tracing.name_module(key, text, is_wrapper=is_wrapper)
-
-    @never_compiled
-    def _forget(self, key: int, _: object) -> None:
-        self._tracing.forget_module(key)
-        self._references.pop(key, None)
-        self._roots.pop(key, None)
+        self.keys[key] = self._tracing.module_key(text, is_wrapper=is_wrapper)
 
 
 def _wraps(module: nn.Module, child_name: str) -> bool:
     parallel = nn.DataParallel, nn.parallel.DistributedDataParallel
-    return child_name in _WRAPPED or (child_name == "module" and isinstance(module, parallel))
+    return child_name in _WRAPPED or (child_name == "module" and issubclass(type(module), parallel))
+
+
+def _table(module: nn.Module, name: str) -> dict[Any, Any]:
+    """A copy, made in one step."""
+    table: Any = (own_attributes(module) or {}).get(name)
+    if not issubclass(type(table), dict):  # as in a scripted module
+        table = (own_attributes(table) or {}).get("_python_modules")
+    return dict.copy(table) if issubclass(type(table), dict) else {}
 
 
 def _children(module: nn.Module) -> list[tuple[str, nn.Module]]:
-    children = vars(module).get("_modules", {})
-    return [(name, child) for name, child in list(children.items()) if child is not None]
+    return [
+        (name, child)
+        for name, child in _table(module, "_modules").items()
+        if type(name) is str and issubclass(type(child), nn.Module)
+    ]

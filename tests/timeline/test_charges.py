@@ -1,5 +1,6 @@
 """MEMWATCH_MODULES."""
 
+import functools
 import pickle
 import random
 import threading
@@ -47,6 +48,47 @@ def test_bytes_are_charged_to_what_allocated_them_until_they_are_freed(device, c
     assert hash(pickle.loads(pickle.dumps(before))) == hash(before)
     on_a_thread(model.a.kept.clear)
     assert (memwatch.snapshot(device) - before).modules == (("a", "forward", -16 * MiB),)
+
+
+@pytest.mark.parametrize("kind", ["function", "decorated", "partial", "object"])
+def test_a_closure_is_not_the_optimizers_and_reaches_it_unchanged(kind):
+    class Stateful(torch.optim.Optimizer):
+        @torch.no_grad()
+        def step(self, closure):
+            assert closure is given
+            kept.append(block(1, "cpu"))
+            with torch.enable_grad():
+                closure()
+            kept.append(block(2, "cpu"))
+
+    class Wrapping(torch.optim.Optimizer):
+        def step(self, closure):
+            inner.step(closure=closure)
+            kept.append(block(64, "cpu"))
+
+    def work(*_):
+        kept.append(block(4, "cpu"))
+        run_backward(model(source_on("cpu")))
+        with torch.no_grad():
+            kept.append(block(8, "cpu"))
+
+    given = {
+        "function": work,
+        "decorated": torch.enable_grad()(work),
+        "partial": functools.partial(work.__get__("self")),
+        "object": type("Closure", (), {"__call__": work})(),
+    }[kind]
+    kept, model = [], model_of(a=Layer(kept=16, kept_backward=32))
+    inner = Stateful([source_on("cpu")], {})
+    with memwatch.scope("train"):
+        Wrapping([source_on("cpu")], {}).step(given)
+    assert parts(memwatch.snapshot("cpu")) == {
+        ("Stateful", "optimizer"): 3,
+        ("train", "scope"): 12,
+        ("a", "forward"): 16,
+        ("a", "backward"): 32,
+        ("Wrapping", "optimizer"): 64,
+    }
 
 
 def test_a_scope_within_a_module_takes_its_bytes(device):

@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+import re
 
 import pytest
 import torch
@@ -58,6 +59,9 @@ for _ in range(3):
     for each in compiled:
         (loss := each(torch.ones(4)).sum()).backward()
         losses.append(loss.item())
+optimizer = torch.optim.SGD(captured.parameters(), momentum=0.9)
+step = torch.compile(lambda: optimizer.step(lambda: 1), backend=backend)
+losses += [step(), step(), step(), captured.weight.sum().item()]
 counters = torch._dynamo.utils.counters
 print(json.dumps([graphs, losses, counters["frames"], sum(counters["graph_break"].values())]))
 """
@@ -71,17 +75,18 @@ def test_no_mode_adds_a_graph_break_a_recompile_or_a_warning(python, tmp_path):
     runs = [
         python.start("job.py"),
         python.start("job.py", MEMWATCH=1),
-        python.start("job.py", MEMWATCH_TIMELINE="traces"),
+        python.start("job.py", MEMWATCH_TIMELINE="traces", MEMWATCH_MODULES=1),
         python.start("late.py"),
     ]
-    plain, *others = (python.finish(run) for run in runs)
-    assert [(json.loads(o.stdout), o.stderr) for o in others] == [
-        (json.loads(plain.stdout), plain.stderr)
-    ] * 3
+    plain, *others = (
+        (json.loads(done.stdout), re.sub(r"(?m)^W\d+ \S+ \d+", "", done.stderr))  # a time and a PID
+        for done in map(python.finish, runs)
+    )
+    assert others == [plain] * 3
     step = "Plain Plain Broken Sequential compiled <lambda>"
     for path in (*(tmp_path / "traces").iterdir(), tmp_path / "late"):
         trace = Trace(path)
-        assert trace.shape("forward") == " ".join([step] * 3)
+        assert trace.shape("forward") == " ".join([step] * 3 + ["compiled <lambda>"] * 3)
         assert trace.shape("backward").count("backward(Plain)") == 6
 
 

@@ -184,14 +184,21 @@ def test_a_backward_finds_its_modules_in_any_order_and_after_the_log_has_wrapped
     assert Trace(path).shape("backward") == expected
 
 
-def test_a_module_that_cannot_be_searched_has_its_classs_name_until_it_can(path):
-    model = model_of(a=nn.Tanh())
-    model._modules[3] = torch.tanh  # no module, and so it has no children to ask for
+def test_odd_modules_are_named_and_none_of_their_code_runs(path):
+    class Touchy(nn.Tanh):
+        __class__ = property(lambda self: 1 / 0)
+
+    class Duck:
+        __slots__ = ()
+        _compiled_call_impl, _call_impl = None, abs
+
+    model, half_made = model_of(a=nn.Tanh(), module=Touchy()), nn.Tanh.__new__(nn.Tanh)
+    model._modules.update({3: torch.tanh, "half": half_made})
     with memwatch.timeline(path):
-        model.a(source_on("cpu"))
-        del model._modules[3]
-        model(source_on("cpu"))
-    assert Trace(path).shape("forward") == "Tanh Sequential(a)"
+        model.a(source_on("cpu")), model.module(source_on("cpu"))
+        Duck.__call__ = nn.Module.__call__
+        assert Duck()(-1) == 1
+    assert Trace(path).shape("forward") == "a module Duck"
 
 
 def test_no_module_or_tensor_is_kept_alive(path, device):

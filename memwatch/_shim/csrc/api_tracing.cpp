@@ -25,9 +25,9 @@ constexpr int kTakesOneArgument = 0x0008;
 // each module makes are Python built-ins.
 PythonMethod built_ins[] = {
     {"enter_module",
-     [](PythonObject*, PythonObject* module) {
-       const auto [label, is_wrapper] = labels::of_module(module);
-       return PyLong_FromSsize_t(spans::enter_module(label, is_wrapper));
+     [](PythonObject*, PythonObject* key) {  // twice the label, plus one for a wrapper
+       const ssize_t number = PyLong_AsSsize_t(key);
+       return PyLong_FromSsize_t(spans::enter_module(number / 2, number % 2));
      },
      kTakesOneArgument, nullptr},
     {"leave",
@@ -67,13 +67,9 @@ MEMWATCH_EXPORT Label memwatch_label(const char* text, size_t size, bool is_scop
   return label;
 }
 
-MEMWATCH_EXPORT void memwatch_name_module(const void* module, Label label,
-                                          bool is_wrapper) noexcept {
-  message_of_failure([&] { labels::set_module(module, {label, is_wrapper}); });
-}
-
-MEMWATCH_EXPORT void memwatch_forget_module(const void* module) noexcept {
-  labels::forget_module(module);
+// A Python object begins with its count of references.
+MEMWATCH_EXPORT void memwatch_note_closure(const uint32_t* code) noexcept {
+  payer.closure = {code, *code};
 }
 
 // Fills `text`, which has room for labels::kMaxBytes, and gives the size.

@@ -5,6 +5,7 @@
 
 #include <mutex>
 
+#include "charges.h"
 #include "spans.h"
 
 namespace memwatch::autograd {
@@ -47,6 +48,7 @@ void after_node(const at::RecordFunction& node, at::ObserverContext*) { spans::e
 
 struct Step : at::ObserverContext {
   spans::Place place;
+  Closure outer = std::exchange(payer.closure, {});
 };
 
 // Every optimizer's step runs in a range named like "Optimizer.step#AdamW.step".
@@ -61,7 +63,10 @@ Context on_range(const at::RecordFunction& range) {
 }
 
 void after_range(const at::RecordFunction&, at::ObserverContext* context) {
-  if (context != nullptr) spans::leave(static_cast<Step*>(context)->place);
+  if (const auto* const step = static_cast<Step*>(context)) {
+    payer.closure = step->outer;
+    spans::leave(step->place);
+  }
 }
 
 }  // namespace

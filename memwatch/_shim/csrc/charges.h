@@ -13,8 +13,27 @@ namespace memwatch {
 
 // Whether new blocks are charged. Those that have been are followed until they are freed.
 inline std::atomic<bool> is_charging{false};
-// What this thread's allocations are charged to. spans.cpp keeps it current.
-inline thread_local std::atomic<Account> current_account{kNoAccount};
+
+// The closure that an optimizer's step was given. Wrapping it would show, and an allocation takes
+// no GIL. But a running function holds a reference to its code, so the count tells whether it runs.
+struct Closure {
+  const volatile uint32_t* references = nullptr;
+  uint32_t when_idle = 0;
+
+  bool is_running() const noexcept { return references != nullptr && *references > when_idle; }
+};
+
+// What this thread's allocations are charged to. spans.cpp keeps it current, from any thread.
+struct Payer {
+  std::atomic<Account> account{kNoAccount};
+  std::atomic<Account> within_closure{kNoAccount};
+  Closure closure;  // the innermost step's. Only the thread itself uses it.
+
+  Account now() const noexcept {
+    return (closure.is_running() ? within_closure : account).load(std::memory_order_relaxed);
+  }
+};
+inline thread_local Payer payer;
 
 struct Balance {
   Account account;
@@ -29,7 +48,7 @@ class Charges {
   void change(const void* block, int64_t bytes) noexcept {
     Account account = kNoAccount;
     if (bytes > 0 && is_charging.load(std::memory_order_relaxed)) {
-      account = current_account.load(std::memory_order_relaxed);
+      account = payer.now();
     }
     if (account == kNoAccount && (bytes >= 0 || waiting_ == nullptr)) return;
     if (waiting_ == nullptr) waiting_.reset(new (std::nothrow) Change[kMostWaiting]);

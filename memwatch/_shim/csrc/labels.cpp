@@ -1,7 +1,5 @@
 #include "labels.h"
 
-#include <c10/util/flat_hash_map.h>
-
 #include <deque>
 #include <mutex>
 #include <unordered_map>
@@ -20,7 +18,6 @@ struct Table {
                                 "backward",     "(other)"};
   std::unordered_map<std::string_view, Label> by_text{{texts[kNoModule], kNoModule},
                                                       {texts[kOthers], kOthers}};
-  ska::flat_hash_map<const void*, Module> modules;
 };
 Table& table = *new Table;
 
@@ -40,22 +37,6 @@ Label intern(std::string_view text, bool is_scope) {
 const std::string& text_of(Label label) noexcept {
   std::lock_guard guard(table.lock);
   return table.texts[label];
-}
-
-void set_module(const void* object, Module module) {
-  std::lock_guard guard(table.lock);
-  table.modules[object] = module;
-}
-
-void forget_module(const void* object) noexcept {
-  std::lock_guard guard(table.lock);
-  table.modules.erase(object);
-}
-
-Module of_module(const void* object) noexcept {
-  std::lock_guard guard(table.lock);
-  const auto found = table.modules.find(object);
-  return found == table.modules.end() ? Module() : found->second;
 }
 
 SpinLock& lock_for_fork() noexcept { return table.lock; }

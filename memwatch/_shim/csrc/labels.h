@@ -33,15 +33,6 @@ constexpr size_t kMaxBytes = 200;
 Label intern(std::string_view text, bool is_scope);
 const std::string& text_of(Label label) noexcept;
 
-struct Module {
-  Label label = kNoModule;
-  bool is_wrapper = false;
-};
-// By the address of its Python object.
-void set_module(const void* object, Module module);
-void forget_module(const void* object) noexcept;
-Module of_module(const void* object) noexcept;
-
 SpinLock& lock_for_fork() noexcept;
 
 }  // namespace labels

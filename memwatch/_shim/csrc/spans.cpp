@@ -29,7 +29,8 @@ constexpr size_t kEndedThreadsKept = 64;
 struct Frame {
   Span span;
   Account account = kNoAccount;
-  int depth = 0;  // in modules
+  bool is_step = false;  // an optimizer's
+  int depth = 0;         // in modules
   bool hides_modules = false;
   bool is_call = false;
   int pass = kNoPass;
@@ -52,7 +53,7 @@ struct OpenNode {
 struct Thread {
   SpinLock lock;
   Track track;
-  std::atomic<Account>* account = &current_account;  // null once the thread has ended
+  Payer* own_payer = &payer;  // null once the thread has ended
   std::vector<Frame> frames;
   std::vector<OpenScope> scopes;
   std::shared_ptr<CallLog> calls = std::make_shared<CallLog>();
@@ -74,6 +75,7 @@ struct Thread {
       frame.account = below.account;
     }
     frame.depth += modules;
+    frame.is_step = phase == Phase::kOptimizer;
     if (is_shown && phase != Phase::kGraph) frame.account = account_of(label, phase);
     if (is_shown) frame.span = Span(track, label, phase, frame.depth, phase != Phase::kBackward);
     return frame;
@@ -87,13 +89,18 @@ struct Thread {
     }
   }
 
-  // The innermost of the frames and scopes.
+  // The innermost of the scopes and the lowest `size` frames.
+  Account account_at(size_t size) const noexcept {
+    if (!scopes.empty() && scopes.back().frames_below >= size) return scopes.back().account;
+    return size == 0 ? kNoAccount : frames[size - 1].account;
+  }
+
   void update_account() noexcept {
-    Account innermost = frames.empty() ? kNoAccount : frames.back().account;
-    if (!scopes.empty() && scopes.back().frames_below >= frames.size()) {
-      innermost = scopes.back().account;
-    }
-    if (account != nullptr) account->store(innermost, std::memory_order_relaxed);
+    if (own_payer == nullptr) return;
+    size_t size = frames.size();
+    own_payer->account.store(account_at(size), std::memory_order_relaxed);
+    while (size > 0 && frames[size - 1].is_step) --size;
+    own_payer->within_closure.store(account_at(size), std::memory_order_relaxed);
   }
 };
 
@@ -146,7 +153,7 @@ class Membership {
     if (!thread) return;
     std::lock_guard guard(registry->mutex);
     std::lock_guard own_guard(thread->lock);
-    thread->account = nullptr;
+    thread->own_payer = nullptr;
     registry->threads.erase(thread);
     registry->tracks_in_use.erase(thread->track.key());
     registry->ended.push_back(id_);
@@ -339,7 +346,7 @@ void after_fork_in_child() noexcept {
   registry = new Registry;
   registry->last_scope = last_scope;
   new (&membership.thread) std::shared_ptr<Thread>();
-  current_account = kNoAccount;
+  new (&payer) Payer();
 }
 
 }  // namespace memwatch::spans

@@ -32,7 +32,7 @@ class Watch {
       if (origin.is_excused) return excuse(address);
       const Block block{reinterpret_cast<int64_t>(address),
                         origin.requested_bytes > 0 ? origin.requested_bytes : bytes, ++serial_,
-                        origin.place, current_account};
+                        origin.place, payer.now()};
       live_[address] = block;
       level_ += block.bytes;
       if (level_ > pending_.bytes) pending_ = {level_, serial_, freed_.size()};
