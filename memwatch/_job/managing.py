@@ -3,6 +3,7 @@
 import atexit
 import functools
 import sys
+import weakref
 from typing import Any
 
 import torch
@@ -19,23 +20,32 @@ def manage_cuda(shim: Library, settings: Settings) -> None:
     except MemwatchError as cause:
         warn(str(cause))
         return
-    _report_capture_ends(shim)
+    _follow_graphs(shim)
     atexit.register(shim.stop_releasing_pools)  # the driver is about to take everything back
 
 
-def _report_capture_ends(shim: Library) -> None:
+def _follow_graphs(shim: Library) -> None:
     """The allocator hears of a capture's end only afterwards, when CUDA no longer knows which
-    streams took part, and up to torch 2.12 not at all if the capture failed.
+    streams took part, and up to torch 2.12 not at all if the capture failed. Nor does it hear
+    which graph of a shared pool has gone.
     """
-    capture_end = torch.cuda.CUDAGraph.capture_end
+    capture_end, reset = torch.cuda.CUDAGraph.capture_end, torch.cuda.CUDAGraph.reset
+    watchers: dict[int, weakref.ref[torch.cuda.CUDAGraph]] = {}
 
     @functools.wraps(capture_end)
-    def reporting(*args: Any, **kwargs: Any) -> None:
-        shim.capture_is_ending()
+    def ending(self: torch.cuda.CUDAGraph, *args: Any, **kwargs: Any) -> None:
+        watchers[id(self)] = weakref.ref(self, shim.on_graph_going(id(self)))
+        shim.capture_is_ending(id(self))
         try:
-            return capture_end(*args, **kwargs)
+            return capture_end(self, *args, **kwargs)
         except BaseException:
             shim.capture_has_failed()
             raise
 
-    torch.cuda.CUDAGraph.capture_end = reporting  # type: ignore[method-assign]
+    @functools.wraps(reset)
+    def resetting(self: torch.cuda.CUDAGraph, *args: Any, **kwargs: Any) -> None:
+        shim.on_graph_going(id(self))(None)
+        return reset(self, *args, **kwargs)
+
+    torch.cuda.CUDAGraph.capture_end = ending  # type: ignore[method-assign]
+    torch.cuda.CUDAGraph.reset = resetting  # type: ignore[method-assign]

@@ -31,6 +31,7 @@ DETAIL_STATISTICS = (
     Statistic("inactive_split_bytes", "level", "Free memory inside segments that are in use."),
     Statistic("limit_bytes", "level", "What the memory fraction allows, if one is set."),
     Statistic("alloc_retries", "counter", "Allocations that had to empty the cache and try again."),
+    Statistic("user_pool_requested_bytes", "level", "What live tensors in MemPools asked for."),
 )
 STATISTICS = SNAPSHOT_STATISTICS + DETAIL_STATISTICS
 

@@ -1,11 +1,12 @@
 """The bridge to the built shim. No module outside this package knows how it is called."""
 
 import ctypes
+import functools
 import os
 import re
 import struct
-from collections.abc import Sequence
-from ctypes import POINTER, c_bool, c_char_p, c_int, c_int64
+from collections.abc import Callable, Sequence
+from ctypes import POINTER, c_bool, c_char_p, c_int, c_int64, c_size_t, py_object
 from pathlib import Path
 
 from memwatch._errors import MemwatchError
@@ -50,6 +51,7 @@ class Library:
             ("count_cpu", c_char_p, []),
             ("count_cuda", c_char_p, []),
             ("manage_cuda", c_char_p, [c_int, c_bool, c_bool]),
+            ("cuda_graph_is_going", None, [c_size_t, py_object]),
             ("stop_releasing_cuda_pools", None, []),
             ("read", None, [c_int, c_int64, figures]),
             ("open_window", c_char_p, [c_int, POINTER(c_int64), figures]),
@@ -81,8 +83,12 @@ class Library:
         setting = -1 if no_caching is None else no_caching
         check(self._dll.memwatch_manage_cuda(setting, release_pools, inductor_may_hold_blocks))
 
-    def capture_is_ending(self) -> None:
-        self._without_gil.memwatch_cuda_capture_is_ending()
+    def capture_is_ending(self, graph: int) -> None:
+        self._without_gil.memwatch_cuda_capture_is_ending(c_size_t(graph))
+
+    def on_graph_going(self, graph: int) -> Callable[[object], None]:
+        """It runs no Python, in which a weak reference would swallow a signal handler's error."""
+        return functools.partial(self._dll.memwatch_cuda_graph_is_going, graph)
 
     def capture_has_failed(self) -> None:
         self._without_gil.memwatch_cuda_capture_has_failed()

@@ -38,6 +38,7 @@ class Pool:
     graphs: list = field(default_factory=list)
     outputs: int = 0
     streams_with_matmul: set = field(default_factory=set)
+    claimants: set = field(default_factory=set)  # graphs captured while it had an output
 
 
 def pick(items, number):
@@ -96,6 +97,8 @@ class Machine(RuleBasedStateMachine):
             # torch's own cache misses, on another thread, spoil a capture in the default mode.
             options["capture_error_mode"] = "thread_local"
 
+        claimed = [pool for pool in self.pools.values() if pool.outputs]
+
         def work():
             if matmul:
                 square = source[:1024].view(torch.float32).view(16, 16)
@@ -113,6 +116,8 @@ class Machine(RuleBasedStateMachine):
         pool = self.pools.setdefault((device, graph.pool()), Pool(device))
         pool.graphs.append(graph)
         pool.outputs += 1
+        for other in claimed:
+            other.claimants.add(graph)
         pool.streams_with_matmul |= {stream} if matmul else set()
         self.graphs.append((pool, graph))
         self.tensors.append((pool, output))
@@ -128,8 +133,8 @@ class Machine(RuleBasedStateMachine):
         if IS_TORCH_2_9:  # where memwatch leaves that to the job
             torch._C._cuda_clearCublasWorkspaces()
         if self.reset_elsewhere:
-            # A workspace may be waiting for a free to show that this thread is launching nothing.
-            torch.empty(1, device=0)
+            # A workspace may be waiting for this thread to show that it is in no matmul.
+            torch.cuda.MemPool()
             self.reset_elsewhere = False
         segments = torch.cuda.memory_snapshot()
         for device in (0, 1):
@@ -142,6 +147,8 @@ class Machine(RuleBasedStateMachine):
             any_graph = any(pool.graphs for pool in self.pools.values() if pool.device == device)
             for segment in pooled:
                 pool = self.pools[device, tuple(segment["segment_pool_id"])]
+                if any(graph in pool.claimants for _, graph in self.graphs):
+                    continue
                 assert pool.graphs or pool.outputs or (pool.streams_with_matmul and any_graph)
                 assert pool.graphs or segment["allocated_size"] or self.mode == "expandable"
             if self.mode == "uncached":
@@ -151,6 +158,7 @@ class Machine(RuleBasedStateMachine):
         self.replay_every_graph()
         while self.graphs or self.tensors:
             self.reset(0), self.free(0)
+        torch.cuda.MemPool()
         assert [memwatch.snapshot(device).graph_pool_bytes for device in (0, 1)] == [0, 0]
 
 

@@ -78,12 +78,14 @@ class TestInEveryMode:
             return source[:1000].clone()
 
         graph, _ = capture(work, capture_error_mode="relaxed")
-        assert graph_pool_bytes(each_gpu) == 2 * MiB
+        assert graph_pool_bytes(each_gpu) == 102 * MiB  # it may have used the old output
         graph.replay()
+        graph.reset()
+        assert graph_pool_bytes(each_gpu) == 2 * MiB
 
     def test_release_goes_on_after_a_capture_has_failed(self, each_gpu, mode):
         source = block(100, "cuda")
-        old = [two_copies(source)]
+        old = [two_copies(source)[0]]
         fail_a_capture(source.clone)
         gc.collect()
         old.clear()
@@ -174,6 +176,20 @@ def test_an_older_pool_that_might_be_a_users_makes_the_figure_unknown(cuda):
         block(40, cuda)
     assert memwatch.snapshot().graph_pool_bytes is None
     del pool
+    assert graph_pool_bytes() == 0
+
+
+@CACHED
+def test_a_pool_that_is_filled_before_its_first_capture_is_a_graphs(cuda):
+    """Megatron makes its graphs' buffers so."""
+    source, handle = block(40, cuda), torch.cuda.graph_pool_handle()
+    torch._C._cuda_beginAllocateCurrentThreadToPool(0, handle)
+    buffer = block(60, cuda)
+    torch._C._cuda_endAllocateToPool(0, handle)
+    graph = capture(source.clone, pool=handle)[0]
+    assert graph_pool_bytes() == 100 * MiB
+    del buffer, graph
+    torch._C._cuda_releasePool(0, handle)
     assert graph_pool_bytes() == 0
 
 

@@ -73,16 +73,32 @@ def test_graphs_on_one_stream_keep_it_until_the_last_is_gone(each_gpu, matmul, m
 
 
 @pytest.mark.skipif(IS_TORCH_2_9, reason="memwatch evicts no workspace there")
-def test_one_that_another_thread_may_be_launching_with_goes_a_little_later(each_gpu, matmul, mode):
+def test_one_that_its_thread_may_be_launching_with_waits_for_that_thread(each_gpu, matmul, mode):
     matmul()
-    stream = torch.cuda.Stream()
-    graph, _ = capture(matmul, stream)
-    with torch.cuda.stream(stream):
-        block(1, "cuda")  # as for the result of a matmul
+    graph, _ = capture(lambda: (matmul(), len(block(200, "cuda"))))
     on_a_thread(graph.reset)
-    assert graph_pool_bytes(each_gpu) > 0
-    block(1, "cuda")  # this thread is plainly in no launch now
+    on_a_thread(lambda: capture(lambda: len(block(1, "cuda")))[0].reset())
+    block(1, "cuda")  # a matmul can allocate and free between its fetch and its launch
+    assert 0 < graph_pool_bytes(each_gpu) < 200 * MiB
+    capture(lambda: len(block(1, "cuda")))[0].reset()
     assert graph_pool_bytes_left(each_gpu) == 0
+
+
+def test_those_of_autograds_thread_do_not_pile_up(each_gpu, mode):
+    weight = torch.ones(256, 256, device="cuda", requires_grad=True)
+    levels, stream = [], torch.cuda.Stream()
+
+    def step():
+        product = weight @ weight
+        torch.autograd.grad(product, weight, product.detach())
+
+    step()
+    for _ in range(6):
+        graph, _ = capture(step, stream)
+        graph.replay()
+        graph.reset()
+        levels.append(graph_pool_bytes(each_gpu))
+    assert levels == levels[:1] * 6
 
 
 def test_a_graph_on_another_stream_does_not_keep_it(each_gpu, matmul, mode):

@@ -75,8 +75,13 @@ MEMWATCH_EXPORT const char* memwatch_manage_cuda(int no_caching, bool release_po
   });
 }
 
-MEMWATCH_EXPORT void memwatch_cuda_capture_is_ending() noexcept {
-  cuda::lifetimes::capture_is_ending();
+MEMWATCH_EXPORT void memwatch_cuda_capture_is_ending(uintptr_t graph) noexcept {
+  cuda::lifetimes::capture_is_ending(graph);
+}
+
+// The last argument lets it be the callback of a weak reference.
+MEMWATCH_EXPORT void memwatch_cuda_graph_is_going(uintptr_t graph, void*) noexcept {
+  cuda::lifetimes::graph_is_going(graph);
 }
 
 MEMWATCH_EXPORT void memwatch_cuda_capture_has_failed() noexcept {

@@ -167,7 +167,7 @@ std::vector<Finished> take_finished() {
       state.routes.erase(route);
       state.ended_for_torch.insert(capture->pool);
     }
-    finished.push_back({capture->pool, routed});
+    finished.push_back({capture->pool, capture->stream, routed});
     capture = state.captures.erase(capture);
   }
   return finished;

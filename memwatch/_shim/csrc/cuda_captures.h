@@ -28,6 +28,7 @@ std::optional<PoolKey> capture_begun_on(cudaStream_t stream);
 
 struct Finished {
   PoolKey pool;
+  cudaStream_t stream;
   // Some versions of torch never end the routing of a failed capture. The caller must.
   bool left_routing;
 };

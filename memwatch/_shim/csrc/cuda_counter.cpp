@@ -6,6 +6,8 @@
 
 #include "cuda_native.h"
 #include "cuda_ooms.h"
+#include "cuda_pools.h"
+#include "cuda_retention.h"
 #include "cuda_sampler.h"
 #include "gauges.h"
 #include "ledger.h"
@@ -42,15 +44,26 @@ int device_of_report(Pairing& pairing, int64_t bytes) noexcept {
   return named != kNoDevice ? named : sole_device.load(std::memory_order_relaxed);
 }
 
+[[gnu::noinline]] void report_beside_pools(Ledger& ledger, int64_t bytes,
+                                           const void* block) noexcept {
+  if (retention::is_unparking()) return ledger.rebase_cached_allocated(bytes);
+  retention::allocated_bytes_changed(ledger.set_cached_allocated(bytes, block));
+}
+
+inline void report_allocated(int device, int64_t bytes, const void* block) noexcept {
+  if (device == kNoDevice) return;
+  if (pools::are_followed.load(std::memory_order_relaxed)) {
+    return report_beside_pools(ledger_of(device), bytes, block);
+  }
+  ledger_of(device).set_cached_allocated(bytes, block);
+}
+
 void on_allocated_bytes(int64_t bytes) noexcept {
   if (!is_tracing.load(std::memory_order_relaxed)) {  // and so no thread-local need be looked up
-    const int sole = sole_device.load(std::memory_order_relaxed);
-    if (sole != kNoDevice) ledger_of(sole).set_cached_allocated(bytes, nullptr);
-    return;
+    return report_allocated(sole_device.load(std::memory_order_relaxed), bytes, nullptr);
   }
   const int device = device_of_report(allocated_pairing, bytes);
-  const void* const block = std::exchange(allocated_pairing.block, nullptr);
-  if (device != kNoDevice) ledger_of(device).set_cached_allocated(bytes, block);
+  report_allocated(device, bytes, std::exchange(allocated_pairing.block, nullptr));
 }
 
 void on_reserved_bytes(int64_t bytes) noexcept {
@@ -67,7 +80,7 @@ void on_trace(const TraceEntry& entry) noexcept {
       allocated_pairing.device = entry.device_;
       break;
     case TraceEntry::FREE_REQUESTED:
-      ledger_of(entry.device_).set_cached_allocated(allocated_pairing.bytes, block);
+      report_allocated(entry.device_, allocated_pairing.bytes, block);
       break;
     case TraceEntry::SEGMENT_FREE:
       reserved_pairing.device = entry.device_;
@@ -114,7 +127,8 @@ void join_late() {
   }
   for (int device = 0; device < device_count; ++device) {
     const auto stats = native->getDeviceStats(device);
-    ledger_of(device).begin_at(stats.allocated_bytes[0].current, stats.reserved_bytes[0].current);
+    ledger_of(device).begin_at({stats.allocated_bytes[0].current, stats.reserved_bytes[0].current},
+                               stats.allocated_bytes[0].peak);
   }
   count_ooms();
 }

@@ -6,6 +6,7 @@
 #include "cuda_direct.h"
 #include "cuda_mode.h"
 #include "cuda_pools.h"
+#include "cuda_retention.h"
 #include "cuda_workspaces.h"
 
 namespace memwatch::cuda::lifetimes {
@@ -27,35 +28,49 @@ void free_now(void* block) {
   }
 }
 
+void free_unused_workspaces() {
+  for (const auto& [block, launch] : workspaces::take_unused()) {
+    if (!retention::park_workspace(block, launch)) free_now(block);
+  }
+}
+
 std::vector<captures::Finished> settle_finished_captures() {
   auto finished = captures::take_finished();
-  for (const auto& [pool, left_routing] : finished) {
-    if (left_routing) native->endAllocateToPool(pool.first, pool.second);
+  for (const auto& [pool, stream, left_routing] : finished) {
+    if (left_routing) {
+      native->endAllocateToPool(pool.first, pool.second);
+      retention::routing_has_ended(pool);
+    }
+    graphs::capture_has_ended(pool, stream);
     if (guards_workspaces()) workspaces::capture_has_ended(pool);
   }
   return finished;
 }
 
-void free_unused_workspaces(bool evict) {
-  for (void* block : workspaces::take_unused(evict)) free_now(block);
-}
-
-bool anything_is_due() noexcept {
-  return pools::release_is_due || workspaces::any_waiting || direct::has_deferred_frees();
+// For the calls that torch makes for a graph or a pool, and so never in the middle of a matmul.
+void catch_up_between_matmuls() {
+  settle_finished_captures();
+  workspaces::this_thread_is_in_no_matmul();
+  if (pools::releasing) workspaces::evict_unused();
+  free_unused_workspaces();
+  pools::look_again_at_claims();
+  give_back_what_is_due();
 }
 
 [[gnu::noinline]] void free_with_care(void* block) {
-  if (block == nullptr || is_forked_copy || workspaces::hold_back(block)) return;
-  free_now(block);
+  if (block == nullptr || is_forked_copy) return;
+  if (workspaces::take_over(block)) {
+    free_unused_workspaces();
+  } else if (!pools::are_followed || !retention::park(block)) {
+    free_now(block);
+  }
   give_back_what_is_due();
 }
 
 }  // namespace
 
 void give_back_what_is_due() noexcept {
-  if (!anything_is_due()) return;
-  if (depth_inside_native > 0) return;
-  if (workspaces::any_waiting) free_unused_workspaces(false);
+  if ((!pools::release_is_due && !direct::has_deferred_frees()) || depth_inside_native > 0) return;
   direct::finish_deferred_frees();
   pools::release_due();
 }
@@ -82,7 +97,7 @@ InsideNative::InsideNative() noexcept : depth_(&depth_inside_native) {
 InsideNative::~InsideNative() { --*depth_; }
 
 void begin_routing(const PoolKey& pool, std::function<bool(cudaStream_t)> filter) {
-  catch_up();
+  catch_up_between_matmuls();
   const bool is_capture = captures::begin_routing(pool, filter);
   // The native allocator calls this for each allocation while the routing lasts.
   auto noting_streams = [device = pool.first, filter = std::move(filter)](cudaStream_t stream) {
@@ -97,30 +112,39 @@ void begin_routing(const PoolKey& pool, std::function<bool(cudaStream_t)> filter
     captures::cancel_routing(pool, is_capture);
     throw;
   }
-  pools::reference_taken(pool, is_capture);
-  if (is_capture && guards_workspaces()) {
-    workspaces::note_stream(c10::cuda::getCurrentCUDAStream(pool.first));
+  pools::reference_taken(pool, /*by_mem_pool=*/false);
+  retention::routing_begins(pool);
+  if (!is_capture) return;
+  const auto stream = c10::cuda::getCurrentCUDAStream(pool.first);
+  if (pools::releasing) graphs::capture_begins(pool, stream);
+  if (guards_workspaces()) {
+    workspaces::note_stream(stream);
     workspaces::capture_begins(pool);
   }
 }
 
 void end_routing(const PoolKey& pool) {
-  if (captures::end_routing(pool)) native->endAllocateToPool(pool.first, pool.second);
-  catch_up();
+  if (captures::end_routing(pool)) {
+    native->endAllocateToPool(pool.first, pool.second);
+    retention::routing_has_ended(pool);
+  }
+  catch_up_between_matmuls();
 }
 
 void release_reference(const PoolKey& pool) {
   if (is_forked_copy) return native->releasePool(pool.first, pool.second);
   settle_finished_captures();
   native->releasePool(pool.first, pool.second);
-  if (pools::reference_dropped(pool)) workspaces::pool_has_died(pool);
-  free_unused_workspaces(pools::releasing);
-  give_back_what_is_due();
+  const bool was_last = pools::reference_dropped(pool);
+  graphs::reference_dropped(pool, was_last);
+  if (was_last) workspaces::pool_has_died(pool);
+  catch_up_between_matmuls();
 }
 
-void capture_is_ending() noexcept {
+void capture_is_ending(graphs::Name graph) noexcept {
   try {
     const cudaStream_t origin = c10::cuda::getCurrentCUDAStream();
+    graphs::name(origin, graph);
     const auto pool = captures::capture_begun_on(origin);
     if (pool && guards_workspaces()) workspaces::capture_is_ending(*pool, origin);
   } catch (const std::exception&) {
@@ -128,19 +152,24 @@ void capture_is_ending() noexcept {
   }
 }
 
-void capture_has_failed() {
-  for ([[maybe_unused]] const auto& [pool, left_routing] : settle_finished_captures()) {
-#if MEMWATCH_TORCH <= 212
-    // These versions also never drop the failed graph's reference to its pool.
-    if (left_routing && pools::releasing) release_reference(pool);
-#endif
-  }
-  free_unused_workspaces(pools::releasing);
+void graph_is_going(graphs::Name graph) noexcept {
+  if (is_forked_copy || !graphs::is_going(graph)) return;
+  pools::look_again_at_claims();
   give_back_what_is_due();
 }
 
+void capture_has_failed() {
+  for ([[maybe_unused]] const auto& finished : settle_finished_captures()) {
+#if MEMWATCH_TORCH <= 212
+    // These versions also never drop the failed graph's reference to its pool.
+    if (finished.left_routing && pools::releasing) release_reference(finished.pool);
+#endif
+  }
+  catch_up_between_matmuls();
+}
+
 void catch_up() {
-  if (!settle_finished_captures().empty()) free_unused_workspaces(pools::releasing);
+  if (!settle_finished_captures().empty()) free_unused_workspaces();
   give_back_what_is_due();
 }
 

@@ -3,6 +3,7 @@
 
 #include <functional>
 
+#include "cuda_graphs.h"
 #include "cuda_native.h"
 
 namespace memwatch::cuda::lifetimes {
@@ -30,8 +31,10 @@ void end_routing(const PoolKey& pool);
 void release_reference(const PoolKey& pool);
 
 // Called from Python just before torch ends the capture on the current stream, and if that raises.
-void capture_is_ending() noexcept;
+void capture_is_ending(graphs::Name graph) noexcept;
 void capture_has_failed();
+// Called from Python as that graph is reset or destroyed.
+void graph_is_going(graphs::Name graph) noexcept;
 
 // Finishes the frees and releases that have been waiting, if they can be made now.
 void give_back_what_is_due() noexcept;

@@ -49,6 +49,11 @@ class RelaxedCapture {
   cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
 };
 
+// One that is not from torch's own pool, and that the job may destroy. Its id is its address.
+inline bool is_external(c10::cuda::CUDAStream stream) {
+  return stream.id() != 0 && stream.id() == reinterpret_cast<c10::StreamId>(stream.stream());
+}
+
 // Also true once the capture is spoiled, until it is ended. The default stream never captures, and
 // asking about it could open a context.
 inline bool is_capturing(cudaStream_t stream) noexcept {

@@ -3,6 +3,7 @@
 #include <c10/cuda/CUDAGuard.h>
 
 #include <algorithm>
+#include <list>
 #include <map>
 #include <mutex>
 #include <set>
@@ -10,7 +11,7 @@
 
 #include "cuda_captures.h"
 #include "cuda_expandable.h"
-#include "cuda_workspaces.h"
+#include "cuda_retention.h"
 #include "events.h"
 #include "ledger.h"
 #include "nvtx.h"
@@ -54,8 +55,7 @@ void change_bytes(DeviceIndex device, Pool& pool, int64_t change) {
 
 void change_blocks(DeviceIndex device, Pool& pool, int change, int64_t requested_bytes) {
   pool.live_blocks += change;
-  if (pool.owner == Owner::kGraph)
-    ledger_of(device).add_graph_pool_request(change * requested_bytes);
+  ledger_of(device).add_pool_request(pool.owner, change * requested_bytes);
 }
 
 void make_due(const PoolKey& key, const Pool& pool) {
@@ -66,29 +66,29 @@ void make_due(const PoolKey& key, const Pool& pool) {
 }
 
 void forget_if_gone(const PoolKey& key, const Pool& pool) {
-  if (pool.is_dead() && pool.bytes == 0) registry.pools.erase(key);
+  if (!pool.is_dead() || pool.bytes != 0) return;
+  retention::forget(key);
+  registry.pools.erase(key);
 }
 
 void follow(const TraceEntry& entry) noexcept {
-  if (entry.mempool_ == kNoPool) {
-    if (entry.action_ == TraceEntry::ALLOC) {
-      workspaces::note_eager_work(static_cast<cudaStream_t>(entry.stream_));
-    }
-    return;
-  }
+  if (entry.mempool_ == kNoPool) return;
   const PoolKey key{entry.device_, entry.mempool_};
   std::lock_guard guard(registry.mutex);
   const auto found = registry.pools.find(key);
   if (found == registry.pools.end()) return;
   Pool& pool = found->second;
   const auto size = static_cast<int64_t>(entry.size_);
+  void* const block = reinterpret_cast<void*>(entry.addr_);
   switch (entry.action_) {
     case TraceEntry::ALLOC:
       change_blocks(key.first, pool, 1, size);
+      retention::allocated(key, block, size);
       break;
     case TraceEntry::FREE_REQUESTED:
-      change_blocks(key.first, pool, -1, size);
-      make_due(key, pool);
+      change_blocks(key.first, pool, -1, retention::is_unparking() ? 0 : size);
+      retention::freed(block);
+      if (!this_thread_is_releasing) make_due(key, pool);
       break;
     case TraceEntry::SEGMENT_MAP:
       pool.expandable.mapped();
@@ -117,6 +117,15 @@ void start_following() {
 
 // Only ids that capture_begin makes for itself are known to be a graph's.
 Owner owner_by_id(MempoolId_t id) { return id.first != 0 ? Owner::kGraph : Owner::kAnyone; }
+
+// A MemPool takes its reference on one device, and can then be used on any.
+bool is_a_mem_pools(MempoolId_t id) {
+  for (DeviceIndex device = 0; device < c10::cuda::device_count(); ++device) {
+    const auto found = registry.pools.find({device, id});
+    if (found != registry.pools.end() && found->second.owner == Owner::kUser) return true;
+  }
+  return false;
+}
 
 bool native_would_refuse([[maybe_unused]] DeviceIndex device) {
 #ifdef MEMWATCH_HAS_markCaptureBegin
@@ -166,9 +175,12 @@ bool release(const PoolKey& key) {
   for (const PoolKey& each : dead) {
     if (native_would_refuse(each.first)) return false;
   }
-  for (const PoolKey& each : dead) {
-    if (!prepare(each)) return true;  // it falls due again when one of its blocks is freed
-  }
+  std::list<retention::Sweep> sweeps;
+  for (const PoolKey& each : dead) sweeps.emplace_back(each);
+  // It falls due again when a claim expires or one of its blocks is freed.
+  const auto is_safe = [](const retention::Sweep& sweep) { return bool(sweep); };
+  if (!std::all_of(sweeps.begin(), sweeps.end(), is_safe)) return true;
+  if (!std::all_of(dead.begin(), dead.end(), prepare)) return true;
   const c10::cuda::CUDAGuard on_device(key.first);
   const auto released = [&] {
     return ledger_of(key.first).read(kLifetimeWindow).graph_pool_released_bytes;
@@ -207,11 +219,11 @@ bool any_live_blocks() {
 
 void start_releasing() {
   std::lock_guard guard(registry.mutex);
+  if (releasing.exchange(true)) return;
   for (auto& [key, pool] : registry.pools) pool.is_adopted = true;
-  releasing = true;
 }
 
-void reference_taken(const PoolKey& key, bool by_capture) {
+void reference_taken(const PoolKey& key, bool by_mem_pool) {
   start_following();
   const bool is_first = native->getPoolUseCount(key.first, key.second) == 1;
   std::lock_guard guard(registry.mutex);
@@ -219,7 +231,8 @@ void reference_taken(const PoolKey& key, bool by_capture) {
   Pool& pool = found->second;
   if (is_first && pool.bytes == 0 && (is_new || pool.is_adopted)) {
     pool = Pool();
-    pool.owner = by_capture ? Owner::kGraph : Owner::kUser;
+    pool.owner = by_mem_pool || is_a_mem_pools(key.second) ? Owner::kUser : Owner::kGraph;
+    if (releasing && pool.owner == Owner::kGraph) retention::track(key);
   } else if (is_new) {  // older than the shim, and empty until now
     pool.owner = owner_by_id(key.second);
     pool.is_adopted = true;
@@ -240,9 +253,28 @@ bool reference_dropped(const PoolKey& key) {
 }
 
 void never_release(const PoolKey& key) {
+  {
+    std::lock_guard guard(registry.mutex);
+    const auto found = registry.pools.find(key);
+    if (found != registry.pools.end()) found->second.has_unowned_tensors = true;
+  }
+  retention::leave_to_torch(key);
+}
+
+void look_again_at_claims() {
+  std::lock_guard guard(registry.mutex);
+  for (const PoolKey& key : retention::claimed_pools()) {
+    const auto found = registry.pools.find(key);
+    if (found != registry.pools.end()) make_due(key, found->second);
+  }
+}
+
+bool is_kept_for_a_claim(const PoolKey& key) {
   std::lock_guard guard(registry.mutex);
   const auto found = registry.pools.find(key);
-  if (found != registry.pools.end()) found->second.has_unowned_tensors = true;
+  if (found == registry.pools.end() || !found->second.is_dead()) return false;
+  const auto claimed = retention::claimed_pools();
+  return std::count(claimed.begin(), claimed.end(), key) != 0;
 }
 
 void move_handle_on(const PoolKey& handle) {

@@ -17,9 +17,9 @@ extern std::atomic<bool> are_followed;
 void start_releasing();
 extern std::atomic<bool> releasing;
 
-// Call after the native allocator has taken a reference. A pool is a graph's if a capture takes
-// the first one.
-void reference_taken(const PoolKey& pool, bool by_capture);
+// Call after the native allocator has taken a reference. A pool is the user's if a MemPool takes
+// the first one, and otherwise a graph's, even if the job fills it before it captures anything.
+void reference_taken(const PoolKey& pool, bool by_mem_pool);
 // Call after the native allocator has dropped one. Returns whether it was the last.
 bool reference_dropped(const PoolKey& pool);
 
@@ -27,8 +27,12 @@ bool reference_dropped(const PoolKey& pool);
 // They outlive the graphs, and nothing says when they die, so the pool is left to empty_cache().
 void never_release(const PoolKey& pool);
 
-// torch asserts if a handle is used again while its dead pool still has a block. Where the block is
-// one that the shim is holding back, the handle is moved on to a new pool.
+// Call when a claim on a freed block may have expired.
+void look_again_at_claims();
+bool is_kept_for_a_claim(const PoolKey& pool);
+
+// torch asserts if a handle is used again while its dead pool still has memory. Where that is the
+// shim's doing, the handle is moved on to a new pool.
 void move_handle_on(const PoolKey& handle);
 PoolKey pool_of(DeviceIndex device, MempoolId_t handle);
 MempoolId_t handle_of(DeviceIndex device, MempoolId_t pool);

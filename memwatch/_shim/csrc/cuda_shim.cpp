@@ -10,7 +10,9 @@
 #include "cuda_lifetimes.h"
 #include "cuda_limit.h"
 #include "cuda_mode.h"
+#include "cuda_parked_stats.h"
 #include "cuda_pools.h"
+#include "cuda_retention.h"
 #include "cuda_sampler.h"
 #include "cuda_timing.h"
 #include "cuda_workspaces.h"
@@ -51,9 +53,7 @@ template <class Allocate>
 // With caching off, the native allocator still serves pools: addresses in a graph must not move.
 bool goes_to_the_driver(DeviceIndex device, cudaStream_t stream) {
   lifetimes::give_back_what_is_due();
-  if (captures::is_routed(device, stream)) return false;
-  workspaces::note_eager_work(stream);
-  return true;
+  return !captures::is_routed(device, stream);
 }
 
 // One return, so that the block is made in place. It adds no frame: see docs/architecture.md.
@@ -122,6 +122,7 @@ c10::DeleterFnPtr Shim::raw_deleter() const {
 void Shim::recordStream(const c10::DataPtr& block, c10::cuda::CUDAStream stream) {
   if (block.get_deleter() != lifetimes::free_block) return native_.recordStream(block, stream);
   if (direct::record_stream(block.get(), stream)) return;
+  if (pools::are_followed && is_external(stream)) retention::never_park(block.get());
   // The native allocator silently ignores a block with any deleter but its own. With no context,
   // this stand-in frees nothing.
   native_.recordStream({block.get(), nullptr, mode::native_deleter, block.device()}, stream);
@@ -185,6 +186,7 @@ void Shim::emptyCache(MempoolId_t handle) {
 
 caching::DeviceStats Shim::getDeviceStats(DeviceIndex device) {
   caching::DeviceStats stats = native_.getDeviceStats(device);
+  if (pools::are_followed) parked_stats::take_from(stats, device);
   direct_stats::add_to(stats, device);
   return stats;
 }
@@ -202,6 +204,7 @@ void Shim::resetPeakStats(DeviceIndex device) {
 caching::SnapshotInfo Shim::snapshot(MempoolId_t handle MEMWATCH_SINCE_2_11(bool include_traces)) {
   caching::SnapshotInfo info =
       native_.snapshot(pool_on_any_device(handle) MEMWATCH_SINCE_2_11(include_traces));
+  if (pools::are_followed) parked_stats::take_from(info.segments);
   for (auto& segment : info.segments) {
     MempoolId_t& pool = segment.owner_private_pool_id;
     if (pool != kNoPool) pool = pools::handle_of(segment.device, pool);
@@ -212,7 +215,8 @@ caching::SnapshotInfo Shim::snapshot(MempoolId_t handle MEMWATCH_SINCE_2_11(bool
 
 void Shim::beginAllocateToPool(DeviceIndex device, MempoolId_t handle,
                                std::function<bool(cudaStream_t)> filter) {
-  if (workspaces::holds_a_block_in(pools::pool_of(device, handle))) {
+  const PoolKey pool = pools::pool_of(device, handle);
+  if (workspaces::holds_a_block_in(pool) || pools::is_kept_for_a_claim(pool)) {
     pools::move_handle_on({device, handle});
   }
   lifetimes::begin_routing(pools::pool_of(device, handle), std::move(filter));
@@ -226,7 +230,7 @@ void Shim::endAllocateToPool(DeviceIndex device, MempoolId_t handle) {
 void Shim::createOrIncrefPool(DeviceIndex device, MempoolId_t handle, PoolAllocator allocator) {
   const PoolKey pool = pools::pool_of(device, handle);
   native_.createOrIncrefPool(device, pool.second, std::move(allocator));
-  pools::reference_taken(pool, /*by_capture=*/false);
+  pools::reference_taken(pool, /*by_mem_pool=*/true);
 }
 
 void Shim::releasePool(DeviceIndex device, MempoolId_t handle) {
@@ -239,7 +243,9 @@ int Shim::getPoolUseCount(DeviceIndex device, MempoolId_t handle) {
 
 bool Shim::checkPoolLiveAllocations(DeviceIndex device, MempoolId_t handle,
                                     const std::unordered_set<void*>& expected) {
-  return native_.checkPoolLiveAllocations(device, pools::pool_of(device, handle).second, expected);
+  const PoolKey pool = pools::pool_of(device, handle);
+  retention::unpark(pool);
+  return native_.checkPoolLiveAllocations(device, pool.second, expected);
 }
 
 std::shared_ptr<caching::AllocatorState> Shim::getCheckpointState(DeviceIndex device,

@@ -3,73 +3,59 @@
 #include <dlfcn.h>
 #include <elf.h>
 
-#include <algorithm>
-#include <chrono>
+#include <atomic>
+#include <list>
 #include <map>
 #include <mutex>
 #include <optional>
 #include <set>
 #include <shared_mutex>
-#include <thread>
 
 #include "cuda_mode.h"
 #include "cuda_workspace_tables.h"
 #include "ledger.h"
-#include "threads.h"
 
 namespace memwatch::cuda::workspaces {
 
-std::atomic<bool> any_waiting{false};
-
 namespace {
-
-using Clock = std::chrono::steady_clock;
-constexpr std::chrono::seconds kTimeToLaunch(1);
 
 struct Workspace {
   DeviceIndex device;
+  void* handle;
   cudaStream_t stream;
-  std::optional<PoolKey> home{};  // the pool that it was allocated in
+  std::optional<retention::Origin> home;  // if it was allocated in a pool
   bool home_is_dead = false;
   bool is_held_back = false;
   std::set<PoolKey> users{};           // live pools with a graph that may use it
   std::set<PoolKey> possible_users{};  // pools with a capture under way
-  pid_t capturing_thread = 0;
-  std::map<pid_t, Clock::time_point> eager_work{};
+  retention::Launch launch{};
 
-  // Call as it leaves torch's table, under the table's lock, which stops new matmuls. One that
-  // writes to an existing tensor has allocated nothing, so the only sign of it is that its thread
-  // is still running after time enough to launch.
-  void leave_table() {
-    is_held_back = true;
-    if (!home || capturing_thread == threads::own_id()) return;
-    std::this_thread::sleep_for(std::chrono::milliseconds(1));
-    if (threads::is_running(capturing_thread)) eager_work[capturing_thread] = Clock::now();
-  }
-
-  bool may_be_in_a_launch() const {
-    return std::any_of(eager_work.begin(), eager_work.end(), [](const auto& work) {
-      return work.first != threads::own_id() && Clock::now() - work.second < kTimeToLaunch;
-    });
-  }
-
+  bool is_in(const PoolKey& pool) const { return home && home->pool == pool; }
+  bool is_this_threads() const { return home && home->thread == retention::this_thread(); }
   bool is_used() const { return !users.empty() || !possible_users.empty(); }
 
   // Its own pool's memory stays for as long as that pool's graphs do. Inductor counts on the block
   // being free then, and checks.
   bool is_used_outside_its_home() const {
     const auto has_other = [&](const std::set<PoolKey>& pools) {
-      return pools.size() > (home && !home_is_dead ? pools.count(*home) : 0);
+      return pools.size() > (home && !home_is_dead ? pools.count(home->pool) : 0);
     };
     return has_other(users) || has_other(possible_users);
   }
 };
 
-// Lock order: torch's workspace table, then this. No other lock is taken under it, but
-// leave_table() can sleep for a millisecond.
+// A matmul that may have fetched a workspace before that left torch's table.
+struct Launch {
+  retention::ThreadSerial thread;
+  void* handle;
+  graphs::Tick since;
+};
+
+// Lock order: torch's workspace table, then this, then the one for retention.
 struct Known {
   std::mutex mutex;
   std::map<void*, Workspace> by_address;
+  std::list<std::shared_ptr<const Launch>> launches;
   std::set<cudaStream_t> lasting_streams;
   std::set<PoolKey> examined;  // captures that have been through capture_is_ending()
 };
@@ -90,42 +76,32 @@ bool may_have_joined(cudaStream_t stream) {
   return known.lasting_streams.count(stream) == 0 || is_capturing(stream);
 }
 
+template <class IsOver>
+void end_launches(IsOver is_over) {
+  auto& launches = known.launches;
+  launches.remove_if([&](const auto& launch) { return is_over(*launch); });
+}
+
 // Calls `on_new` for each workspace on `device` that was not known.
 template <class OnNew>
 void discover(DeviceIndex device, OnNew on_new) {
   for_each_of_torchs_tables([&](auto& entries) {
     for (auto& [key, entry] : entries) {
       const c10::DataPtr& block = block_of(entry);
+      void* const handle = std::get<0>(key);
       const auto stream = static_cast<cudaStream_t>(std::get<1>(key));
       // The default stream cannot be captured, and the shim never sees an older block freed.
       if (!block || block.device().index() != device || stream == nullptr ||
-          block.get_deleter() == mode::native_deleter) {
+          block.get_deleter() == mode::native_deleter || known.by_address.count(block.get())) {
         continue;
       }
-      const auto [found, is_new] =
-          known.by_address.try_emplace(block.get(), Workspace{device, stream});
+      const auto home = retention::origin_of(block.get());
+      on_new(known.by_address[block.get()] = {device, handle, stream, home});
       any_known = true;
-      if (is_new) {
-        found->second.capturing_thread = threads::own_id();
-        on_new(found->second);
-      }
-    }
-  });
-}
-
-void evict_unused_from_dead_pools() {
-  for_each_of_torchs_tables([](auto& entries) {
-    for (auto entry = entries.begin(); entry != entries.end();) {
-      c10::DataPtr& block = block_of(entry->second);
-      const auto found = known.by_address.find(block.get());
-      if (found == known.by_address.end() || !found->second.home_is_dead ||
-          found->second.is_used()) {
-        ++entry;
-        continue;
-      }
-      found->second.leave_table();
-      block.release_context();  // freed by the caller, outside these locks
-      entry = entries.erase(entry);
+      // Whichever thread has the handle now has gone on to another matmul.
+      end_launches([&](const Launch& launch) {
+        return home && launch.handle == handle && launch.since < home->born;
+      });
     }
   });
 }
@@ -133,8 +109,7 @@ void evict_unused_from_dead_pools() {
 }  // namespace
 
 void note_stream(c10::cuda::CUDAStream stream) {
-  // An external stream's id is its address.
-  if (stream.id() == reinterpret_cast<c10::StreamId>(stream.stream())) return;
+  if (is_external(stream)) return;
   std::lock_guard guard(known.mutex);
   known.lasting_streams.insert(stream.stream());
 }
@@ -153,9 +128,7 @@ void capture_is_ending(const PoolKey& pool, cudaStream_t origin) {
   const auto may_be_used = [&](const Workspace& workspace) {
     return workspace.stream == origin || may_have_joined(workspace.stream);
   };
-  discover(pool.first, [&](Workspace& workspace) {
-    if (may_be_used(workspace)) workspace.home = pool;
-  });
+  discover(pool.first, [](Workspace&) {});
   std::lock_guard guard(known.mutex);
   known.examined.insert(pool);
   for (auto& [address, workspace] : known.by_address) {
@@ -172,10 +145,7 @@ void capture_has_ended(const PoolKey& pool) {
   std::unique_lock guard(known.mutex);
   if (known.examined.erase(pool) == 0) {
     guard.unlock();
-    discover(pool.first, [&](Workspace& workspace) {
-      workspace.home = pool;
-      workspace.possible_users.insert(pool);
-    });
+    discover(pool.first, [&](Workspace& workspace) { workspace.possible_users.insert(pool); });
     guard.lock();
   }
   for (auto& [address, workspace] : known.by_address) {
@@ -183,34 +153,29 @@ void capture_has_ended(const PoolKey& pool) {
   }
 }
 
-void note_eager_work(cudaStream_t stream) noexcept {
-  if (stream == nullptr || !any_known.load(std::memory_order_relaxed)) return;
+void this_thread_is_in_no_matmul() {
   std::lock_guard guard(known.mutex);
-  for (auto& [address, workspace] : known.by_address) {
-    if (workspace.stream == stream && workspace.home && !workspace.is_held_back) {
-      workspace.eager_work[threads::own_id()] = Clock::now();
-    }
-  }
+  end_launches([](const Launch& launch) { return launch.thread == retention::this_thread(); });
 }
 
-bool hold_back(void* block) noexcept {
+bool take_over(void* block) noexcept {
   if (!any_known.load(std::memory_order_relaxed)) return false;
   std::lock_guard guard(known.mutex);
   const auto found = known.by_address.find(block);
   if (found == known.by_address.end()) return false;
   Workspace& workspace = found->second;
-  workspace.leave_table();
-  if (workspace.is_used_outside_its_home()) return true;
-  if (workspace.may_be_in_a_launch()) return any_waiting = true;
-  known.by_address.erase(found);
-  any_known = !known.by_address.empty();
-  return false;
+  workspace.is_held_back = true;
+  if (workspace.home && !workspace.is_this_threads()) {
+    const Launch launch{workspace.home->thread, workspace.handle, graphs::now()};
+    workspace.launch = known.launches.emplace_back(std::make_shared<Launch>(launch));
+  }
+  return true;
 }
 
 bool holds_a_block_in(const PoolKey& pool) {
   std::lock_guard guard(known.mutex);
   for (const auto& [address, workspace] : known.by_address) {
-    if (workspace.is_held_back && workspace.home_is_dead && workspace.home == pool) return true;
+    if (workspace.is_held_back && workspace.home_is_dead && workspace.is_in(pool)) return true;
   }
   return false;
 }
@@ -247,22 +212,35 @@ void pool_has_died(const PoolKey& pool) {
   std::lock_guard guard(known.mutex);
   for (auto& [address, workspace] : known.by_address) {
     workspace.users.erase(pool);
-    workspace.home_is_dead |= workspace.home == pool;
+    workspace.home_is_dead |= workspace.is_in(pool);
   }
 }
 
-std::vector<void*> take_unused(bool evict) {
-  std::vector<void*> unused;
+void evict_unused() {
+  if (!any_known || !kMayRemoveEntries) return;
+  for_each_of_torchs_tables([](auto& entries) {
+    for (auto entry = entries.begin(); entry != entries.end();) {
+      c10::DataPtr& block = block_of(entry->second);
+      const auto found = known.by_address.find(block.get());
+      if (found == known.by_address.end() || !found->second.home_is_dead ||
+          !found->second.is_this_threads() || found->second.is_used()) {
+        ++entry;
+        continue;
+      }
+      found->second.is_held_back = true;
+      block.release_context();  // freed by whoever takes it, outside these locks
+      entry = entries.erase(entry);
+    }
+  });
+}
+
+std::vector<Unused> take_unused() {
+  std::vector<Unused> unused;
   if (!any_known) return unused;
-  if (evict && kMayRemoveEntries) evict_unused_from_dead_pools();
   std::lock_guard guard(known.mutex);
-  any_waiting = false;
   for (auto each = known.by_address.begin(); each != known.by_address.end();) {
-    const bool is_due = each->second.is_held_back && !each->second.is_used_outside_its_home();
-    const bool must_wait = is_due && each->second.may_be_in_a_launch();
-    if (must_wait) any_waiting = true;
-    if (is_due && !must_wait) {
-      unused.push_back(each->first);
+    if (each->second.is_held_back && !each->second.is_used_outside_its_home()) {
+      unused.push_back({each->first, each->second.launch});
       each = known.by_address.erase(each);
     } else {
       ++each;

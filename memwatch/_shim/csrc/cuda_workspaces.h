@@ -5,10 +5,10 @@
 // Later versions free it at any graph's reset, from under the others.
 #pragma once
 
-#include <atomic>
 #include <vector>
 
 #include "cuda_native.h"
+#include "cuda_retention.h"
 
 namespace memwatch::cuda::workspaces {
 
@@ -21,15 +21,19 @@ void capture_begins(const PoolKey& pool);
 void capture_is_ending(const PoolKey& pool, cudaStream_t origin);
 void capture_has_ended(const PoolKey& pool);
 
-// Call for each allocation outside a pool. Its thread may be about to launch a matmul on that
-// stream, having fetched the workspace's address, so for a moment no other thread may free that.
-void note_eager_work(cudaStream_t stream) noexcept;
-// Whether take_unused() will have more once that moment has passed.
-extern std::atomic<bool> any_waiting;
+// torch gives each thread a cuBLAS handle of its own, and so a workspace has one thread. That may
+// have fetched the address for a matmul which it has yet to launch. So a workspace that any other
+// thread takes out of torch's table has a claim on it, until its own is seen to be in no matmul.
+struct Unused {
+  void* block;
+  retention::Launch launch;
+};
+// Call as this thread begins or ends a routing, or releases a pool.
+void this_thread_is_in_no_matmul();
 
-// Returns true if the block must not be freed yet; take_unused() hands it back later. This may be
-// called under the lock of torch's workspace table, which all the others take.
-bool hold_back(void* block) noexcept;
+// Returns true if the block is a workspace. take_unused() hands it back, at once or later. This may
+// be called under the lock of torch's workspace table, which all the others take.
+bool take_over(void* block) noexcept;
 bool holds_a_block_in(const PoolKey& pool);
 
 // Tells the watches of tests that these blocks are no test's. Returns false if torch's table is
@@ -40,8 +44,9 @@ bool excuse_all();
 bool are_allocated_by(const void* return_address);
 
 void pool_has_died(const PoolKey& pool);
-// Blocks for the caller to free: those held back, and with `evict` those in dead pools that torch
-// still lists, once no graph can use them.
-std::vector<void*> take_unused(bool evict);
+// Takes this thread's workspaces in dead pools out of torch's table, if no graph can use them.
+void evict_unused();
+// Blocks for the caller to free: those that have left torch's table, once no graph can use them.
+std::vector<Unused> take_unused();
 
 }  // namespace memwatch::cuda::workspaces

@@ -23,13 +23,19 @@ void Extremes::widen_to(const Extremes& other) noexcept {
   floor_allocated = std::min(floor_allocated, other.floor_allocated);
 }
 
-void Ledger::set_cached_allocated(int64_t bytes, const void* block) noexcept {
+int64_t Ledger::set_cached_allocated(int64_t bytes, const void* block) noexcept {
   std::lock_guard guard(lock_);
-  block_will_change(block, bytes - cached_.allocated);
-  now_.allocated += bytes - cached_.allocated;
-  cached_.allocated = bytes;
+  const int64_t change = bytes - std::exchange(cached_.allocated, bytes);
+  block_will_change(block, change);
+  now_.allocated += change;
   levels_have_changed();
   allocated_reported_ = true;
+  return change;
+}
+
+void Ledger::rebase_cached_allocated(int64_t bytes) noexcept {
+  std::lock_guard guard(lock_);
+  cached_.allocated = bytes;
 }
 
 void Ledger::set_cached_reserved(int64_t bytes) noexcept {
@@ -40,10 +46,11 @@ void Ledger::set_cached_reserved(int64_t bytes) noexcept {
   reserved_reported_ = true;
 }
 
-void Ledger::begin_at(int64_t allocated_bytes, int64_t reserved_bytes) noexcept {
+void Ledger::begin_at(const Levels& now, int64_t torchs_peak_allocated) noexcept {
   std::lock_guard guard(lock_);
-  if (!allocated_reported_) now_.allocated = cached_.allocated = allocated_bytes;
-  if (!reserved_reported_) now_.reserved = cached_.reserved = reserved_bytes;
+  if (!allocated_reported_) now_.allocated = cached_.allocated = now.allocated;
+  if (!reserved_reported_) now_.reserved = cached_.reserved = now.reserved;
+  find(kTorchWindow)->extremes.peak.allocated = torchs_peak_allocated;
   levels_have_changed();
   allocations_ = 0;  // a first report, with nothing to compare it to, passes for an allocation
 }
@@ -68,9 +75,10 @@ void Ledger::add_pool(Owner owner, int64_t bytes, int64_t released_bytes) noexce
   announce();
 }
 
-void Ledger::add_graph_pool_request(int64_t bytes) noexcept {
+void Ledger::add_pool_request(Owner owner, int64_t bytes) noexcept {
   std::lock_guard guard(lock_);
-  graph_pool_requested_bytes_ += bytes;
+  if (owner == Owner::kGraph) graph_pool_requested_bytes_ += bytes;
+  if (owner == Owner::kUser) user_pool_requested_bytes_ += bytes;
 }
 
 void Ledger::count_oom(int64_t requested_bytes) noexcept {
@@ -158,6 +166,7 @@ void Ledger::fill_details(Details& details) const noexcept {
   if (unknown_pool_bytes_ == 0) {
     details.graph_pool_requested_bytes = graph_pool_requested_bytes_;
     details.user_pool_bytes = user_pool_bytes_;
+    details.user_pool_requested_bytes = user_pool_requested_bytes_;
   }
   details.inactive_split_bytes = inactive_split_bytes_;
   details.limit_bytes = limit_bytes_;

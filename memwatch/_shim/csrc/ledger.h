@@ -20,7 +20,7 @@ namespace memwatch {
 using WindowId = int64_t;
 constexpr WindowId kLifetimeWindow = 0;
 constexpr WindowId kSnapshotWindow = 1;
-constexpr WindowId kTorchWindow = 2;  // stands in for torch's own peaks when caching is off
+constexpr WindowId kTorchWindow = 2;  // stands in for torch's own peaks where they are wrong
 constexpr WindowId kTickWindow = 3;   // since the record was last written
 
 struct Levels {
@@ -47,18 +47,20 @@ enum class Owner { kGraph, kUser, kAnyone };
 class alignas(64) Ledger {
  public:
   // The totals of torch's caching allocator, as it reports them after each change. `block` is
-  // the one that was allocated or freed, if that is known.
-  void set_cached_allocated(int64_t bytes, const void* block) noexcept;
+  // the one that was allocated or freed, if that is known. Returns the change.
+  int64_t set_cached_allocated(int64_t bytes, const void* block) noexcept;
+  // For a change that has been counted already.
+  void rebase_cached_allocated(int64_t bytes) noexcept;
   void set_cached_reserved(int64_t bytes) noexcept;
   // Gives the totals that stood before the first report, unless a report has overtaken them.
-  void begin_at(int64_t allocated_bytes, int64_t reserved_bytes) noexcept;
+  void begin_at(const Levels& now, int64_t torchs_peak_allocated) noexcept;
 
   // Memory that has no cache behind it. Negative to free.
   void add_direct(int64_t allocated_bytes, int64_t reserved_bytes, const void* block) noexcept;
 
   // Parts of the reserved bytes. No owner's part is known while an unknown pool holds any.
   void add_pool(Owner owner, int64_t bytes, int64_t released_bytes) noexcept;
-  void add_graph_pool_request(int64_t bytes) noexcept;
+  void add_pool_request(Owner owner, int64_t bytes) noexcept;
 
   void count_oom(int64_t requested_bytes) noexcept;
   void count_retries(int64_t count) noexcept;
@@ -121,6 +123,7 @@ class alignas(64) Ledger {
   int64_t graph_pool_released_bytes_ = 0;
   int64_t graph_pool_requested_bytes_ = 0;
   int64_t user_pool_bytes_ = 0;
+  int64_t user_pool_requested_bytes_ = 0;
   int64_t unknown_pool_bytes_ = 0;
   int64_t retries_ = 0;
   int64_t inactive_split_bytes_ = kUnknown;
