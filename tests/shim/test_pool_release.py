@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import memwatch
+from tests import stand_in
 from tests.shim.modes import CACHED, EXPANDABLE, in_every_mode
 from tests.support import (
     MiB,
@@ -256,3 +257,33 @@ def test_the_interpreter_can_exit_with_graphs_and_their_tensors_alive(python, cu
         graphs[0].reset()
     """
     assert python.run_code(code, MEMWATCH=1, MEMWATCH_NO_CACHING=no_caching).stderr == ""
+
+
+@pytest.mark.stress
+@pytest.mark.stand_in
+def test_a_capture_waits_for_a_slow_release_and_says_why(python):
+    code = """
+        import sys, threading, torch
+        from tests import stand_in
+        from tests.support import block, capture, eventually
+
+        def capture_elsewhere():
+            with torch.cuda.device(1):
+                capture(lambda: (block(1, "cuda"), print("begun", file=sys.stderr)))
+
+        graph = capture(lambda: len(block(40, "cuda")))[0]
+        stand_in.hold_frees(True)
+        threading.Thread(target=graph.reset).start()
+        eventually(stand_in.frees_waiting)
+        threading.Thread(target=capture_elsewhere).start()
+        input()
+        print("released", file=sys.stderr)
+        stand_in.hold_frees(False)
+    """
+    job = python.start_code(
+        code, MEMWATCH=1, PYTHONPATH=stand_in.HERE.parents[1], PYTHONWARNINGS="ignore"
+    )
+    assert "A capture is waiting for another thread" in job.stderr.readline()
+    print(file=job.stdin, flush=True)
+    assert [job.stderr.readline() for _ in range(2)] == ["released\n", "begun\n"]
+    python.finish(job)

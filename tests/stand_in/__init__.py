@@ -65,3 +65,11 @@ def used_bytes(index):
 
 def set_busy(value):
     _ask("set_busy", value)
+
+
+def hold_frees(value):
+    _ask("hold_frees", value)
+
+
+def frees_waiting():
+    return _ask("frees_waiting")

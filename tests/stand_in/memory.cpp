@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <cstdlib>
 #include <cstring>
 
@@ -20,6 +21,7 @@ struct Range {
 auto& ranges = *new std::map<const char*, Range>;
 uint64_t last_number = 0;
 size_t used[kDevices];
+std::atomic<int> frees_are_held, frees_waiting;
 
 const std::pair<const char* const, Range>* range_at(const void* address) {
   auto after = ranges.upper_bound(static_cast<const char*>(address));
@@ -92,7 +94,13 @@ cudaError_t cudaMalloc(void** block, size_t size) {
   return cudaSuccess;
 }
 
+// While frees are held, the GPU seems to have work queued that never ends.
+int stand_in_hold_frees(int value) { return frees_are_held = value; }
+int stand_in_frees_waiting() { return frees_waiting; }
+
 cudaError_t cudaFree(void* block) {
+  for (++frees_waiting; frees_are_held;) usleep(1000);
+  --frees_waiting;
   const Call call;
   if (spoils_a_capture()) return fail(cudaErrorStreamCaptureUnsupported);
   if (block == nullptr) return cudaSuccess;

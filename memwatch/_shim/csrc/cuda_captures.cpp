@@ -7,15 +7,11 @@
 #include <set>
 #include <thread>
 
+#include "python.h"
+#include "warning.h"
+
 namespace memwatch::cuda::captures {
 namespace {
-
-using Clock = std::chrono::steady_clock;
-
-// torch begins a capture microseconds after it begins the routing.
-constexpr std::chrono::seconds kTimeToBegin(1);
-// The holder of a Pass may need the GIL, to record history, while the one who waits holds it.
-constexpr std::chrono::seconds kLongestWait(10);
 
 struct Route {
   PoolKey pool;
@@ -26,9 +22,9 @@ struct Capture {
   PoolKey pool;
   cudaStream_t stream;
   std::thread::id thread;
-  Clock::time_point announced;
   bool is_waiting = true;  // for passes to end
   bool has_begun = false;
+  bool was_abandoned = false;
 };
 
 // Lock order: after the native allocator's. Only CUDA queries and filters are called under it.
@@ -65,15 +61,25 @@ bool is_routed_to(const PoolKey& pool) {
 bool is_under_way(Capture& capture) {
   if (capture.is_waiting) return true;
   if (is_capturing(capture.stream)) return capture.has_begun = true;
-  return !capture.has_begun && is_routed_to(capture.pool) &&
-         Clock::now() - capture.announced < kTimeToBegin;
+  // torch begins the routing and then the capture, and only their thread knows that it has not.
+  return !capture.has_begun && !capture.was_abandoned && is_routed_to(capture.pool) &&
+         capture.thread != std::this_thread::get_id();
 }
 
+// The holder of a Pass waits for the GPU, and may need the GIL to record history.
 void wait_for_passes() {
-  const auto deadline = Clock::now() + kLongestWait;
-  while (passes > 0 && Clock::now() < deadline) {
+  if (passes == 0) return;
+  void* const python = holds_the_gil() ? PyEval_SaveThread() : nullptr;
+  const auto began = std::chrono::steady_clock::now();
+  for (bool has_warned = false; passes > 0;) {
     std::this_thread::sleep_for(std::chrono::microseconds(50));
+    if (!has_warned && std::chrono::steady_clock::now() - began > std::chrono::seconds(10)) {
+      warn("A capture is waiting for another thread to give memory back, which waits for the GPU. ",
+           "", "MEMWATCH_RELEASE_POOLS=0, with caching on, avoids this.");
+      has_warned = true;
+    }
   }
+  if (python != nullptr) PyEval_RestoreThread(python);
 }
 
 }  // namespace
@@ -87,16 +93,14 @@ bool begin_routing(const PoolKey& pool, const Filter& filter) {
     state.ended_for_torch.erase(pool);
     state.routes.push_back({pool, filter});
     if (announces_capture) {
-      state.captures.push_back({pool, stream, std::this_thread::get_id(), Clock::now()});
+      state.captures.push_back({pool, stream, std::this_thread::get_id()});
     }
   }
   if (announces_capture) {
     wait_for_passes();
     std::lock_guard guard(state.mutex);
     for (Capture& capture : state.captures) {
-      if (capture.stream == stream && std::exchange(capture.is_waiting, false)) {
-        capture.announced = Clock::now();
-      }
+      if (capture.stream == stream) capture.is_waiting = false;
     }
   }
   return announces_capture;
@@ -158,7 +162,9 @@ std::vector<Finished> take_finished() {
     const auto route = find_by_pool(state.routes, capture->pool);
     const bool routed = route != state.routes.end();
     // Another thread might only have caught torch between ending the capture and the routing.
-    const bool failed = capture->has_begun && capture->thread == std::this_thread::get_id();
+    const bool is_ours = capture->thread == std::this_thread::get_id();
+    const bool failed = capture->has_begun && is_ours;
+    capture->was_abandoned |= over && is_ours;
     if (!over || (routed && !failed)) {
       ++capture;
       continue;

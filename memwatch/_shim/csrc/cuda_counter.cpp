@@ -28,6 +28,10 @@ std::atomic<bool> addresses_are_needed{false};
 // Set before the trace is attached, which takes each device's lock.
 std::atomic<bool> is_tracing{false};
 
+// Held to change any of these. Otherwise a thread could name a sole device after the change to the
+// trace, and every other device's frees would be charged to it. It comes before torch's locks.
+std::mutex& choosing = *new std::mutex;
+
 // A report and its trace entry come from one thread, under one hold of the device's lock. Which of
 // the two comes first depends on the action.
 struct Pairing {
@@ -95,14 +99,13 @@ void on_trace(const TraceEntry& entry) noexcept {
   }
 }
 
+// Call under `choosing`.
 void name_devices_by_trace() {
-  static std::once_flag once;
-  std::call_once(once, [] {
-    is_tracing = true;
-    native->attachAllocatorTraceTracker(on_trace);
-    sole_device = kNoDevice;
-    device_matters = false;
-  });
+  if (is_tracing) return;
+  is_tracing = true;
+  native->attachAllocatorTraceTracker(on_trace);
+  sole_device = kNoDevice;
+  device_matters = false;
 }
 
 void count_ooms() {
@@ -119,6 +122,7 @@ void wait_for_allocations_under_way() {
 // Storages made so far keep the native allocator, and resize through it on any device, unseen by
 // the shim.
 void join_late() {
+  std::lock_guard guard(choosing);
   const int device_count = c10::cuda::device_count();
   if (device_count > 1 || addresses_are_needed) {
     name_devices_by_trace();
@@ -138,6 +142,7 @@ std::once_flag devices_ready;
 }  // namespace
 
 void need_addresses() {
+  std::lock_guard guard(choosing);
   addresses_are_needed = true;
   if (native != nullptr && native->initialized()) name_devices_by_trace();
 }
@@ -161,6 +166,7 @@ void start() {
 
 void devices_are_ready() {
   std::call_once(devices_ready, [] {
+    std::lock_guard guard(choosing);
     if (addresses_are_needed) {
       name_devices_by_trace();
     } else if (c10::cuda::device_count() > 1) {
@@ -174,10 +180,7 @@ void devices_are_ready() {
 
 [[gnu::noinline]] static void note_another_device() {
   const int device = c10::cuda::current_device();
-  // A thread that finds no sole device is either the first, or has raced with the change to the
-  // trace. The lock keeps the second kind from naming one again.
-  static std::mutex& mutex = *new std::mutex;
-  std::lock_guard guard(mutex);
+  std::lock_guard guard(choosing);
   if (!device_matters) return;
   int sole = kNoDevice;
   if (!sole_device.compare_exchange_strong(sole, device) && sole != device) name_devices_by_trace();
