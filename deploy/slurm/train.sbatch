@@ -8,8 +8,9 @@
 #   sbatch train.sbatch python train.py
 set -euo pipefail
 
-# Jobs can share a node, so each has a port and a folder of its own.
-port=$((20000 + SLURM_JOB_ID % 10000))
+# Jobs can share a node, so each has a port and a folder of its own. The port is above those that
+# Linux hands out, and those that the usual recipes for MASTER_PORT make of the job's id.
+port=$((61000 + SLURM_JOB_ID % 4001))
 export MEMWATCH_LISTEN="0.0.0.0:$port"
 export MEMWATCH_DIR="/dev/shm/memwatch-$SLURM_JOB_ID"
 

@@ -138,6 +138,7 @@ def test_the_slurm_recipe_publishes_its_targets_and_clears_up(python, tmp_path):
     assert job.stdout.readline(), job.stderr.read()
     ((first, second),) = (g["targets"] for g in load(tmp_path / f"targets/{job_id}.json"))
     assert second == first.replace("127.0.0.1", "node2")
+    assert 60999 < int(first.partition(":")[2]) < 65536  # clear of recipes for MASTER_PORT
     eventually(lambda: values_of(scrape(f"http://{first}/metrics"), job_id=job_id))
     job.stdin.write("\n")
     python.finish(job, status=3)
