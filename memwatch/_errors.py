@@ -1,7 +1,9 @@
 """The two ways in which memwatch reports a fault: an exception, or one line on stderr."""
 
+import os
 import sys
 
+_PATIENCE_SECONDS = 1
 _already_said: set[str] = set()
 
 
@@ -50,10 +52,26 @@ def warn(message: str) -> None:
     if message in _already_said:
         return
     _already_said.add(message)
+    say(f"memwatch: {' '.join(message.splitlines())}\n")
+
+
+def say(text: str) -> None:
+    """Write to stderr, which may be closed, full, None or anything else that the job put there."""
     try:
-        sys.stderr.write(f"memwatch: {' '.join(message.splitlines())}\n")
-        sys.stderr.flush()
-    except Exception:  # stderr may be closed, full, None or anything else the job put there
+        stream = sys.stderr
+        is_replaced = stream is not sys.__stderr__
+        if is_replaced or stream.fileno() != 2:
+            stream.write(text)
+            stream.flush()
+        # A stderr is inherited. What is not is a file that the job opened after closing its stderr.
+        elif os.get_inheritable(2):
+            from memwatch._threads import within
+
+            # Past the stream's buffer, where a line that failed would change the exit status; and
+            # on a thread, which takes no SIGPIPE.
+            data = text.encode(stream.encoding, "backslashreplace")
+            within(lambda: os.write(2, data), _PATIENCE_SECONDS)
+    except Exception:
         pass
 
 

@@ -1,13 +1,26 @@
 """Threads that the job does not notice, and what the job's own are doing."""
 
 import _thread
+import errno
 import signal
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from importlib.machinery import BuiltinImporter, ModuleSpec
+from importlib.util import module_from_spec
 from pathlib import Path
+from typing import Any, TypeVar
 
+PATIENCE_SECONDS = 5.0
 _IDLE_SECONDS = 0.02
+
+_Result = TypeVar("_Result")
+
+# A copy of its own, since gevent and eventlet turn the shared module's threads into greenlets.
+_native: Any = module_from_spec(ModuleSpec("_thread", BuiltinImporter))  # type: ignore[arg-type]
+BuiltinImporter.exec_module(_native)
+native_lock: Callable[[], _thread.LockType] = _native.allocate_lock
 
 
 def start_unseen(work: Callable[[], object]) -> Callable[[float], bool]:
@@ -16,22 +29,51 @@ def start_unseen(work: Callable[[], object]) -> Callable[[float], bool]:
     The thread is not in threading.enumerate(), all of which some jobs join. It takes no signal,
     since the job may have blocked one in order to finish a checkpoint.
     """
-    running = _thread.allocate_lock()
+    running = native_lock()
     running.acquire()
+    is_done = False
 
     def run() -> None:
+        nonlocal is_done
         try:
             work()
         finally:
+            is_done = True
             running.release()
 
     previous = signal.pthread_sigmask(signal.SIG_BLOCK, [])
     try:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        _thread.start_new_thread(run, ())
+        _native.start_new_thread(run, ())
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, previous)
-    return lambda seconds: running.acquire(timeout=seconds)
+    return lambda seconds: is_done or running.acquire(timeout=seconds)
+
+
+def within(work: Callable[[], _Result], seconds: float = PATIENCE_SECONDS) -> _Result:
+    """For what may hang, such as a disk. Raises TimeoutError if it does, and the work goes on.
+
+    The work must import nothing: its caller may be in the middle of `import torch`.
+    """
+    results: list[_Result] = []
+    errors: list[BaseException] = []
+
+    def attempt() -> None:
+        try:
+            results.append(work())
+        except BaseException as error:
+            errors.append(error)
+
+    wait = None
+    with suppress(RuntimeError):  # a limit on threads, or an early Python 3.12 that is exiting
+        wait = start_unseen(attempt)
+    if wait is None:
+        return work()
+    if not wait(seconds):
+        raise TimeoutError(errno.ETIMEDOUT, "it does not answer")
+    if errors:
+        raise errors.pop()
+    return results.pop()
 
 
 def is_idle(ident: int) -> bool:

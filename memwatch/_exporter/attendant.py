@@ -4,41 +4,88 @@ It is apart from the jobs, so no rank's exit or GIL can stop it, and no job impo
 prometheus_client, whose multiprocess mode is fixed at import.
 """
 
+import errno
 import os
 import selectors
 import signal
 import socket
+import struct
+import time
 from contextlib import suppress
 from pathlib import Path
 
-from memwatch._exporter.ports import idle_name
-from memwatch._exporter.server import serving_on
+from memwatch._errors import MemwatchError, describe
+from memwatch._exporter.ports import idle_name, open_port
 
 # Lets a scrape see how the last job ended, at Prometheus's default interval of a minute.
 LINGER_SECONDS = 90
+_PATIENCE_SECONDS = 5
+_CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 
 
-def attend(claim_descriptor: int, port_descriptor: int, folder: str) -> None:
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])  # the thread that started it may block them all
-    claim, listening = socket.socket(fileno=claim_descriptor), socket.socket(fileno=port_descriptor)
+def attend(name: str, host: str, port: int, folder: str, *, detach: bool) -> None:
+    """The job reads stdout to its end, and takes any text there for the reason of a failure."""
+    os.setsid()  # out of reach of Ctrl-C, and of a kill of the rank's group
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])  # the thread that started it blocks them all
+    with suppress(OSError):  # it must not keep the job's pipes open
+        os.closerange(3, 1 + max(map(int, os.listdir("/proc/self/fd"))))
+    try:
+        if (claim := _claim(f"\0{name}")) is None:
+            return
+        listening = open_port(host, port)
+    except Exception as error:
+        print(describe(error), flush=True)
+        return
+    claim.listen(socket.SOMAXCONN)
+    if detach and os.fork():
+        os._exit(0)
+    os.dup2(2, 1)
+    from memwatch._exporter.server import serving_on  # slow, so the job does not wait for it
+
     with serving_on(listening, Path(folder)):
-        wait_for_jobs(claim, listening.getsockname()[1], LINGER_SECONDS)
+        wait_for_jobs(claim, port, LINGER_SECONDS)
         os._exit(0)  # at once, since another server may be waiting for the port
 
 
+def _claim(name: str) -> socket.socket | None:
+    """None if another rank's server has the name, once that listens."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    claim = socket.socket(socket.AF_UNIX)
+    while time.monotonic() < deadline:
+        try:
+            claim.bind(name)
+            return claim
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.setblocking(False)
+            if probe.connect_ex(name) == 0:
+                return None
+        time.sleep(0.01)
+    raise MemwatchError("Another process began to start its server, and did not finish.")
+
+
 def wait_for_jobs(claim: socket.socket, port: int, linger_seconds: float) -> None:
-    """Returns when no job has been connected for a while, or none is and the port is wanted."""
+    """Returns when no job has been connected for a while, or none is and the port is wanted.
+
+    Also when a job has adopted this process, and might wait for it for ever. That job then starts
+    another, which is no child of its own.
+    """
     jobs = selectors.DefaultSelector()
     jobs.register(claim, selectors.EVENT_READ)
-    # The job that starts this process connects first, so nothing counts as idle before it has.
     while jobs.select(0) or len(jobs.get_map()) > 1 or _linger(claim, port, linger_seconds):
-        for key, _ in jobs.select():
+        for key, _ in jobs.select(1):
             if key.fileobj is claim:
                 with suppress(OSError):
-                    jobs.register(claim.accept()[0].detach(), selectors.EVENT_READ)
+                    job = claim.accept()[0]
+                    peer = job.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+                    jobs.register(job.detach(), selectors.EVENT_READ, _CREDENTIALS.unpack(peer)[0])
             else:  # jobs send nothing, so this one has gone
                 jobs.unregister(key.fd)
                 os.close(key.fd)
+        if os.getppid() in (key.data for key in jobs.get_map().values() if key.data):
+            return
 
 
 def _linger(claim: socket.socket, port: int, seconds: float) -> bool:

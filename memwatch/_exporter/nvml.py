@@ -1,11 +1,10 @@
 """What the driver says of each GPU. Each question fails apart from the others."""
 
-import threading
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from memwatch._threads import start_unseen
+from memwatch._threads import native_lock, start_unseen
 
 _TIMEOUT_SECONDS = 2.0
 
@@ -28,7 +27,7 @@ class Nvml:
 
     def __init__(self, timeout_seconds: float = _TIMEOUT_SECONDS) -> None:
         self._timeout_seconds = timeout_seconds
-        self._turn = threading.Lock()
+        self._turn = native_lock()
         self._is_ready = False
 
     def __call__(self, uuids: Collection[str]) -> list[Gpu] | None:

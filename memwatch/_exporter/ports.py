@@ -1,4 +1,4 @@
-"""Opens the exporter's port. Jobs use this too, so it imports nothing of prometheus_client."""
+"""Opens the exporter's port. A job may be waiting for that, so this imports nothing slow."""
 
 import errno
 import socket

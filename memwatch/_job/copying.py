@@ -1,16 +1,15 @@
 """Keeps a copy of the record in MEMWATCH_REPORT_DIR, which outlasts a pod's /dev/shm."""
 
-import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from memwatch._errors import warn
 from memwatch._record import folder
 from memwatch._record.layout import BadRecordError, as_copy
-from memwatch._threads import start_unseen
+from memwatch._threads import PATIENCE_SECONDS, native_lock, start_unseen
 
 EVERY_SECONDS = 60
-_LONGEST_EXIT_SECONDS = 5
 
 
 class Copier:
@@ -18,22 +17,23 @@ class Copier:
 
     def __init__(self, record: Path, report_dir: Path) -> None:
         self._record, self._report_dir = record, report_dir
-        self._is_due = threading.Event()
+        self._is_due = native_lock()  # unlocked while a copy is due
+        self._is_due.acquire()
         self._is_last = False
         self._wait_for_the_end = start_unseen(self._keep_copying)
 
     def copy_soon(self) -> None:
-        self._is_due.set()
+        with suppress(RuntimeError):  # it is due already
+            self._is_due.release()
 
     def finish(self) -> None:
         self._is_last = True
-        self._is_due.set()
-        self._wait_for_the_end(_LONGEST_EXIT_SECONDS)
+        self.copy_soon()
+        self._wait_for_the_end(PATIENCE_SECONDS)
 
     def _keep_copying(self) -> None:
-        self._is_due.wait(1)  # so that the first copy has figures
+        self._is_due.acquire(timeout=1)  # so that the first copy has figures
         while True:
-            self._is_due.clear()
             is_last = self._is_last
             try:
                 self._copy()
@@ -44,7 +44,7 @@ class Copier:
                 )
             if is_last:
                 return
-            self._is_due.wait(EVERY_SECONDS)
+            self._is_due.acquire(timeout=EVERY_SECONDS)
 
     def _copy(self) -> None:
         if self._report_dir.resolve() == self._record.parent.resolve():

@@ -15,6 +15,7 @@ import torch
 from memwatch._record.layout import MAX_LABEL_LENGTH, Process
 from memwatch._record.processes import start_ticks
 from memwatch._settings import Settings
+from memwatch._threads import within
 
 # The innermost launcher first: under `srun torchrun` or sbatch's `mpirun`, Slurm's is not the rank.
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID")
@@ -95,8 +96,8 @@ def _label(text: str) -> str:
 
 def _user_name() -> str:
     try:
-        return pwd.getpwuid(os.geteuid()).pw_name
-    except KeyError:  # usual in a container
+        return within(lambda: pwd.getpwuid(os.geteuid()).pw_name)  # which may ask a server
+    except (KeyError, TimeoutError):  # the first is usual in a container
         return str(os.geteuid())
 
 

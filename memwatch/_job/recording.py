@@ -13,6 +13,7 @@ import torch
 from memwatch._errors import MemwatchError, describe, warn, warn_unwatched
 from memwatch._job import counting, devices, roles
 from memwatch._job.cgroup import limiting_cgroup
+from memwatch._job.copying import Copier
 from memwatch._job.identity import describe_process
 from memwatch._postmortem.reporter import Reporter
 from memwatch._record import folder
@@ -20,9 +21,9 @@ from memwatch._record.layout import Device, Process, encode_head
 from memwatch._record.statistics import UNKNOWN
 from memwatch._settings import Settings
 from memwatch._shim.library import CPU, Library
+from memwatch._threads import native_lock, within
 
 if TYPE_CHECKING:
-    from memwatch._job.copying import Copier
     from memwatch._job.listening import Listener
     from memwatch._timeline.files import ProcessTimeline
 
@@ -44,6 +45,8 @@ class Recorder:
         self._timeline: ProcessTimeline | None = None
         self._reporter: Reporter | None = None
         self._copier: Copier | None = None
+        self._one_record_at_a_time = native_lock()
+        self._is_open = False
 
     def start(self) -> None:
         atexit.register(self._close)
@@ -54,8 +57,8 @@ class Recorder:
         if self._settings.listen:
             from memwatch._job.listening import Listener
 
-            self._listener = Listener(*self._settings.listen, self._settings.record_dir)
-            self._listener.open()
+            self._listener = Listener(self._shim, *self._settings.listen, self._settings.record_dir)
+            self._listener.join(has_record=False)
         roles.follow_rank(self._set_rank)
         if "cuda" in self._kinds:
             torch.cuda._lazy_call(self._add_gpus)  # type: ignore[no-untyped-call]
@@ -84,7 +87,7 @@ class Recorder:
         try:
             self._write_record(self._devices())
             if self._listener:
-                self._listener.keep_open()
+                self._listener.join(has_record=True)
         except (OSError, MemwatchError) as error:
             if not self._shim.take_the_records_warning():
                 return
@@ -101,10 +104,11 @@ class Recorder:
         if (process := self._own_process()) is None:
             process = describe_process(self._settings)
             self._reporter = self._copier = None
+            self._one_record_at_a_time = native_lock()
             self._close_before_a_bare_exit()
         if self._rank and self._rank[0] == process.pid:
             process = replace(process, rank=self._rank[1])
-        self._process = process
+        self._process, self._is_open = process, True
         if self._timeline:
             self._timeline.open(process)
         if gpus := {number: device for number, device in listed.items() if number != CPU}:
@@ -112,31 +116,38 @@ class Recorder:
                 self._shim.inspecting, self._settings, self._copy_soon
             )
             self._reporter.start(process, gpus)
-        cgroup = limiting_cgroup()
-        head = encode_head(process, list(listed.values()))
-        path = folder.create_record(
-            self._settings.record_dir,
-            process.process_uid,
-            head,
-            fill=lambda descriptor: self._shim.publish_once(
-                descriptor, len(head), list(listed), cgroup
-            ),
-            keep=lambda descriptor: self._shim.start_publishing(
-                descriptor, len(head), list(listed)
-            ),
-        )
-        report_dir = self._settings.report_dir
-        if report_dir and not self._copier:
-            from memwatch._job.copying import Copier
+            self._shim.start_sampling_cuda()
+        within(lambda: self._create_record(process, listed))
 
-            self._copier = Copier(path, report_dir)
+    def _create_record(self, process: Process, listed: dict[int, Device]) -> None:
+        """On a thread of its own, which a slow disk may hold up long after the job has gone on."""
+        with self._one_record_at_a_time:
+            if process is not self._process:
+                return
+            cgroup = limiting_cgroup()
+            head = encode_head(process, list(listed.values()))
+            path = folder.create_record(
+                self._settings.record_dir,
+                process.process_uid,
+                head,
+                fill=lambda descriptor: self._shim.publish_once(
+                    descriptor, len(head), list(listed), cgroup
+                ),
+                keep=lambda descriptor: self._shim.start_publishing(
+                    descriptor, len(head), list(listed)
+                ),
+            )
+            if self._settings.report_dir and not self._copier:
+                self._copier = Copier(path, self._settings.report_dir)
         with suppress(OSError):
             folder.clear_old_records(self._settings.record_dir)
 
     def _close(self) -> None:
-        self._shim.stop_publishing()
-        if self._own_process() is None:
+        """multiprocessing's children come here twice."""
+        if self._own_process() is None or not self._is_open:
             return
+        self._is_open = False
+        self._shim.stop_publishing()
         if self._reporter:
             self._reporter.finish()
         if self._timeline:

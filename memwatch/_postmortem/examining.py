@@ -18,6 +18,7 @@ from memwatch._record.reader import Entry, read_folder, read_history
 from memwatch._record.trend import leak_rate, seconds_of
 from memwatch._report.words import printable, who
 from memwatch._shim.inspecting import OomFacts
+from memwatch._threads import within
 
 _SEARCH_SECONDS = 2
 _CURVE_SECONDS = 600
@@ -49,7 +50,8 @@ def examine(
                 stopped_threads=stopped_threads,
             )
     with suppress(OSError, BadRecordError, KeyError):
-        history = read_history(record_dir / (process.process_uid + SUFFIX)).devices[device]
+        path = record_dir / (process.process_uid + SUFFIX)
+        history = within(lambda: read_history(path), 1).devices[device]
     history = [sample for sample in history if sample.unix_seconds <= facts.unix_ns // 10**9]
 
     tensor_bytes = figures["allocated_bytes"] - figures.get("graph_pool_requested_bytes", 0)
@@ -129,7 +131,7 @@ def _neighbours(
     """What other processes hold on the GPU, if that can be known, and the watched ones by name."""
     entries = [Entry(Record(process, 0, True, {device: facts.figures}), True, 0)]
     with suppress(OSError):
-        listed = read_folder(record_dir, ended_since_seconds=float("inf")).entries
+        listed = within(lambda: read_folder(record_dir, float("inf")), 1).entries
         entries += [e for e in listed if e.record.process.process_uid != process.process_uid]
     host = join(entries, Nvml())
     own, *others = (row for row in host.rows if row.device.uuid == device.uuid)

@@ -9,28 +9,31 @@ import time
 import types
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import torch
 
-from memwatch._errors import describe, warn
+from memwatch._errors import describe, say, warn
 from memwatch._job import counting
 from memwatch._record import folder, oom
 from memwatch._record.layout import Device, Process
 from memwatch._settings import Settings
 from memwatch._shim.inspecting import Inspecting, OomFacts
-from memwatch._threads import is_idle
+from memwatch._threads import PATIENCE_SECONDS, is_idle, native_lock, within
 
 _KEPT_BESIDES_THE_FIRST = 4
 # An OOM that was caught this soon before the exit may have been the reason for it.
 _RECENT_SECONDS = 60
+# Less than the shim waits for a report that stalls, so that the job's tensors are let go by then.
+_DISK_SECONDS = 2
 
 
 class Reporter:
     def __init__(self, shim: Inspecting, settings: Settings, on_report: Callable[[], None]) -> None:
         self._shim, self._settings, self._on_report = shim, settings, on_report
         self._saved: list[str] = []
-        self._one_at_a_time = threading.Lock()
+        self._one_at_a_time = native_lock()
         self._has_paused_gc = False
         os.register_at_fork(after_in_child=self._resume_gc)
 
@@ -77,23 +80,25 @@ class Reporter:
         *,
         is_fresh: Callable[[], bool],
     ) -> None:
-        with self._one_at_a_time:
-            self._has_paused_gc = gc.isenabled()
-            gc.disable()  # or this thread would run the job's finalizers, perhaps during a capture
-            try:
-                from memwatch._postmortem.examining import examine
-                from memwatch._report.words import oom_summary
+        if not self._one_at_a_time.acquire(timeout=PATIENCE_SECONDS):
+            return
+        self._has_paused_gc = gc.isenabled()
+        gc.disable()  # or this thread would run the job's finalizers, perhaps during a capture
+        try:
+            from memwatch._postmortem.examining import examine
+            from memwatch._report.words import oom_summary
 
-                gpu, record_dir = facts.device, self._settings.record_dir
-                about = self._process, self._gpus[gpu], self._capacities[gpu], record_dir
-                # Asked only now, since a slow import may outlast the job's patience.
-                report = examine(facts, *about, frame, stopped, is_fresh())
-                _say(oom_summary(report))  # before saving, which may hang
-                self._save(report, gpu)
-            except Exception as error:
-                warn(f"Cannot report the OOM. {describe(error)}")
-            finally:
-                self._resume_gc()
+            gpu, record_dir = facts.device, self._settings.record_dir
+            about = self._process, self._gpus[gpu], self._capacities[gpu], record_dir
+            # Asked only now, since a slow import may outlast the job's patience.
+            report = examine(facts, *about, frame, stopped, is_fresh())
+            _say(oom_summary(report))  # before saving, which may hang
+            self._save(report, gpu)
+        except Exception as error:
+            warn(f"Cannot report the OOM. {describe(error)}")
+        finally:
+            self._resume_gc()
+            self._one_at_a_time.release()
 
     def _resume_gc(self) -> None:
         if self._has_paused_gc:
@@ -110,20 +115,22 @@ class Reporter:
         saved_in: Path | None = None
         for place in filter(None, (settings.record_dir, settings.report_dir)):
             try:
-                folder.write_whole(place / name, oom.encode(report))
+                within(partial(_store, place, name, oom.encode(report), stale), _DISK_SECONDS)
                 saved_in = place
             except OSError as error:
                 warn(f"Cannot save the OOM report in {place} ({error.strerror}).")
-            if stale:
-                with suppress(OSError):
-                    (place / stale).unlink()
         self._on_report()
         if saved_in:
             _say([f"More: memwatch report --dir {printable(shlex.quote(str(saved_in)))}"])
 
 
+def _store(place: Path, name: str, data: bytes, stale: str | None) -> None:
+    if stale:
+        with suppress(OSError):
+            (place / stale).unlink()
+    folder.write_whole(place / name, data)
+
+
 def _say(lines: list[str]) -> None:
     """In one write, so that ranks' lines do not mix."""
-    with suppress(Exception):
-        sys.stderr.write("".join(f"[memwatch] {line}\n" for line in lines))
-        sys.stderr.flush()
+    say("".join(f"[memwatch] {line}\n" for line in lines))

@@ -10,8 +10,10 @@ from pathlib import Path
 
 from memwatch._errors import MemwatchError
 from memwatch._settings import Settings
+from memwatch._threads import within
 
 _SEAL_BYTES = hashlib.sha256().digest_size
+_PATIENCE_SECONDS = 30  # a thousand ranks may be reading one file
 
 
 def cache_folders(settings: Settings) -> list[Path]:
@@ -48,7 +50,13 @@ def is_loadable(path: Path) -> bool:
 
 
 def find_library(settings: Settings, name: str) -> Path | None:
-    return next(filter(is_loadable, (folder / name for folder in cache_folders(settings))), None)
+    paths = [folder / name for folder in cache_folders(settings)]
+    try:
+        return within(lambda: next(filter(is_loadable, paths), None), _PATIENCE_SECONDS)
+    except TimeoutError:
+        raise MemwatchError(
+            "The shim's disk does not answer. Set MEMWATCH_CACHE_DIR to a local folder."
+        ) from None
 
 
 @contextmanager

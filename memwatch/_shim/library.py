@@ -5,7 +5,8 @@ import functools
 import os
 import re
 import struct
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from ctypes import POINTER, c_bool, c_char_p, c_int, c_int64, c_size_t, py_object
 from pathlib import Path
 
@@ -57,11 +58,19 @@ class Library:
             ("open_window", c_char_p, [c_int, POINTER(c_int64), figures]),
             ("close_window", None, [c_int, c_int64, figures]),
             ("reset_peaks", None, [c_int, c_int]),
+            ("start_sampling_cuda", c_char_p, []),
+            ("take_the_records_warning", c_bool, []),
+            ("disown_stderr", None, []),
+        )
+        declare(
+            self._without_gil,
             ("publish_once", c_char_p, [c_int, c_int64, POINTER(c_int), c_int, c_char_p]),
             ("start_publishing", c_char_p, [c_int, c_int64, POINTER(c_int), c_int]),
-            ("take_the_records_warning", c_bool, []),
             ("stop_publishing", None, []),
+            ("listen", c_char_p, [c_char_p, POINTER(c_char_p), POINTER(c_char_p), c_bool]),
         )
+        if sys.__stderr__ is None:
+            dll.memwatch_disown_stderr()
         # With no argument types, checking which would double the cost of the call.
         self._read_snapshot = dll.memwatch_read_snapshot
         self._read_snapshot.restype = None
@@ -121,27 +130,44 @@ class Library:
         first, last = (CPU, MAX_CUDA_DEVICES - 1) if device is None else (device, device)
         self._dll.memwatch_reset_peaks(first, last)
 
+    def start_sampling_cuda(self) -> None:
+        check(self._dll.memwatch_start_sampling_cuda())
+
     def publish_once(
         self, descriptor: int, offset: int, devices: Sequence[int], cgroup: str
     ) -> None:
         """`devices` are in rising order."""
         numbers = (c_int * len(devices))(*devices)
         check(
-            self._dll.memwatch_publish_once(
+            self._without_gil.memwatch_publish_once(
                 descriptor, offset, numbers, len(devices), os.fsencode(cgroup)
             )
         )
 
     def start_publishing(self, descriptor: int, offset: int, devices: Sequence[int]) -> None:
         numbers = (c_int * len(devices))(*devices)
-        check(self._dll.memwatch_start_publishing(descriptor, offset, numbers, len(devices)))
+        check(
+            self._without_gil.memwatch_start_publishing(descriptor, offset, numbers, len(devices))
+        )
 
     def take_the_records_warning(self) -> bool:
         """True only the first time, since the shim's own thread may have warned already."""
         return bool(self._dll.memwatch_take_the_records_warning())
 
     def stop_publishing(self) -> None:
-        self._dll.memwatch_stop_publishing()
+        self._without_gil.memwatch_stop_publishing()
+
+    def listen(
+        self, name: str, command: Sequence[str], environ: Mapping[str, str], has_record: bool
+    ) -> None:
+        """See csrc/listener.h."""
+        lists = _c_strings(command), _c_strings(map("=".join, environ.items()))
+        check(self._without_gil.memwatch_listen(os.fsencode(name), *lists, has_record))
+
+
+def _c_strings(texts: Iterable[str]) -> "ctypes.Array[c_char_p]":
+    items = [*map(os.fsencode, texts), None]
+    return (c_char_p * len(items))(*items)
 
 
 def load_library(settings: Settings) -> Library:

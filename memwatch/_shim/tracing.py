@@ -57,7 +57,7 @@ class Tracing:
         declare(
             without_gil,
             ("set_charging", c_char_p, [c_bool]),
-            ("start_timeline", c_char_p, [c_int, c_char_p, c_char_p, c_int64, c_int, c_uint64]),
+            ("start_timeline", c_char_p, [c_char_p, c_char_p, c_int64, c_int, c_uint64]),
             ("set_timeline_title", c_char_p, [c_uint64, c_char_p]),
             ("stop_timeline", c_bool, [c_uint64]),
         )
@@ -121,13 +121,11 @@ class Tracing:
         data = _encoded(text, _MAX_MARK_BYTES)
         self._dll.memwatch_mark(data, len(data))
 
-    def start_timeline(
-        self, descriptor: int, path: Path, title: str, max_bytes: int, gpu_depth: int
-    ) -> int:
-        """Gives the timeline's id."""
+    def start_timeline(self, path: Path, title: str, max_bytes: int, gpu_depth: int) -> int:
+        """Gives the timeline's id. It waits for the disk, however long that takes."""
         seed = int.from_bytes(os.urandom(8), "little")
         arguments = os.fsencode(path), _encoded(title, _MAX_TITLE_BYTES), max_bytes, gpu_depth, seed
-        check(self._without_gil.memwatch_start_timeline(descriptor, *arguments))
+        check(self._without_gil.memwatch_start_timeline(*arguments))
         return seed
 
     def set_timeline_title(self, timeline: int, title: str) -> None:

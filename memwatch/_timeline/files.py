@@ -3,7 +3,6 @@
 import atexit
 import os
 import re
-import stat
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from memwatch._job.dynamo import breaks_the_graph, never_compiled
 from memwatch._job.identity import describe_process
 from memwatch._record.layout import Process
 from memwatch._settings import Settings, current_settings
+from memwatch._threads import within
 from memwatch._timeline.following import follow_spans
 from memwatch._timeline.merging import SUFFIX
 
@@ -27,26 +27,32 @@ class _File:
         self._tracing = follow_spans()
         self._pid = os.getpid()
         self.path = path
+        self._id: int | None = None
+        self._is_closed = False
+        self._arguments = _title(process), settings.timeline_max_bytes, settings.timeline_gpu_depth
+
+    def open(self) -> None:
+        """If it raises because the disk is slow, the timeline starts later unless it is closed."""
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            # Not blocking, or a FIFO would hold the job here.
-            descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NONBLOCK, 0o666)
-        except OSError as error:
-            raise MemwatchError(f"Cannot write a timeline to {path}: {error.strerror}.") from error
-        try:
-            if not stat.S_ISREG(os.fstat(descriptor).st_mode):
-                raise MemwatchError(f"Cannot write a timeline to {path}: it is not a plain file.")
-            limits = settings.timeline_max_bytes, settings.timeline_gpu_depth
-            self._id = self._tracing.start_timeline(descriptor, path, _title(process), *limits)
-        finally:
-            os.close(descriptor)
+            within(self._start)
+        except (OSError, MemwatchError) as error:
+            cause = getattr(error, "strerror", None) or error
+            raise MemwatchError(f"Cannot write a timeline to {self.path}: {cause}.") from error
+
+    def _start(self) -> None:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self._id = self._tracing.start_timeline(self.path, *self._arguments)
+        if self._is_closed:
+            self.close()
 
     def rename(self, process: Process) -> None:
-        self._tracing.set_timeline_title(self._id, _title(process))
+        if self._id is not None:
+            self._tracing.set_timeline_title(self._id, _title(process))
 
     def close(self) -> bool:
         """Returns False if nothing has happened in it. A forked child leaves it alone."""
-        return self._pid != os.getpid() or self._tracing.stop_timeline(self._id)
+        self._is_closed = True
+        return self._pid != os.getpid() or self._id is None or self._tracing.stop_timeline(self._id)
 
 
 class timeline:
@@ -73,8 +79,14 @@ class timeline:
             counting.start(kind)
         if devices.kind_of(devices.number_of(None)) == "cpu":  # a driver, but no GPU in view
             counting.start("cpu")
-        self._file = _File(self.path, describe_process(settings), settings)
-        atexit.register(self._file.close)
+        file = _File(self.path, describe_process(settings), settings)
+        try:
+            file.open()
+        except BaseException:
+            file.close()
+            raise
+        self._file = file
+        atexit.register(file.close)
         return self
 
     @never_compiled
@@ -103,6 +115,7 @@ class ProcessTimeline:
                 self._file = _File(
                     self._folder / (name.lstrip(".") + SUFFIX), process, self._settings
                 )
+                self._file.open()
             elif self._file:
                 self._file.rename(process)
         except Exception as error:
@@ -111,4 +124,4 @@ class ProcessTimeline:
     def close(self) -> None:
         if self._file and not self._file.close():  # a launcher's, say
             with suppress(OSError):
-                self._file.path.unlink()
+                within(self._file.path.unlink)

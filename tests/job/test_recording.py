@@ -151,7 +151,7 @@ def test_a_signal_that_the_job_blocks_is_not_taken_by_memwatchs_thread(python):
             if open(f"{task}/comm").read() == "memwatch\\n":
                 print(open(f"{task}/status").read().split("SigBlk:")[1].split()[0])
     """
-    blocked = int(python.run_code(code, MEMWATCH=1).stdout, 16)
+    (blocked,) = {int(mask, 16) for mask in python.run_code(code, MEMWATCH=1).stdout.split()}
     assert all(blocked >> (number - 1) & 1 for number in (signal.SIGTERM, signal.SIGUSR1))
 
 
@@ -175,21 +175,3 @@ def test_a_full_disk_costs_one_warning_and_leaves_no_file(python, records):
     (line,) = warnings_in(done.stderr)
     assert "File too large" in line
     assert os.listdir(records) == []
-
-
-def test_a_job_that_closes_every_descriptor_keeps_its_own_files_whole(python, tmp_path):
-    code = f"""
-        {HOLD}
-        import os
-        os.closerange(3, 100)
-        files = [open(f"mine-{{number}}", "w") for number in range(20)]
-        print("ready"); input()
-        for file in files:
-            file.write("mine")
-            file.close()
-    """
-    job = start_and_wait(python, code)
-    assert "the job closed its file" in job.stderr.readline()
-    job.stdin.write("\n")
-    python.finish(job)
-    assert [path.read_text() for path in tmp_path.glob("mine-*")] == ["mine"] * 20

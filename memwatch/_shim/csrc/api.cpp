@@ -5,9 +5,11 @@
 #include "events.h"
 #include "exporting.h"
 #include "ledger.h"
+#include "listener.h"
 #include "publisher.h"
 #include "spans.h"
 #include "timeline.h"
+#include "warning.h"
 
 #ifdef MEMWATCH_CUDA
 #include "cuda_install.h"
@@ -50,12 +52,15 @@ void unlock_everything() noexcept {
 #endif
   if (in_child) spans::after_fork_in_child();
   if (in_child) timeline::after_fork_in_child();
+  if (in_child) listener::after_fork_in_child();
 }
 
 [[maybe_unused]] const int fork_handlers =
     pthread_atfork(lock_everything, unlock_everything<false>, unlock_everything<true>);
 
 }  // namespace
+
+MEMWATCH_EXPORT void memwatch_disown_stderr() noexcept { has_stderr = false; }
 
 MEMWATCH_EXPORT const char* memwatch_count_cpu() noexcept {
   return message_of_failure(cpu::start_counting);
@@ -116,15 +121,17 @@ MEMWATCH_EXPORT void memwatch_reset_peaks(int first_device, int last_device) noe
   }
 }
 
+#ifdef MEMWATCH_CUDA
+MEMWATCH_EXPORT const char* memwatch_start_sampling_cuda() noexcept {
+  return message_of_failure(cuda::sampler::start);
+}
+#endif
+
 MEMWATCH_EXPORT const char* memwatch_publish_once(int descriptor, int64_t offset,
                                                   const int* devices, int count,
                                                   const char* cgroup) noexcept {
-  return message_of_failure([&] {
-#ifdef MEMWATCH_CUDA
-    if (count > 0 && devices[count - 1] != kCpu) cuda::sampler::start();
-#endif
-    publisher::write_once(descriptor, offset, {devices, devices + count}, cgroup);
-  });
+  return message_of_failure(
+      [&] { publisher::write_once(descriptor, offset, {devices, devices + count}, cgroup); });
 }
 
 MEMWATCH_EXPORT const char* memwatch_start_publishing(int descriptor, int64_t offset,
@@ -142,6 +149,12 @@ MEMWATCH_EXPORT void memwatch_stop_publishing() noexcept {
   cuda::sampler::stop();
 #endif
   publisher::stop();
+}
+
+MEMWATCH_EXPORT const char* memwatch_listen(const char* name, const char* const* command,
+                                            const char* const* environment,
+                                            bool has_record) noexcept {
+  return message_of_failure([&] { listener::join(name, command, environment, has_record); });
 }
 
 }  // namespace memwatch

@@ -105,14 +105,14 @@ MEMWATCH_EXPORT void memwatch_mark(const char* text, size_t size) noexcept {
   if (events::is_on) events::add_mark({text, size});
 }
 
-MEMWATCH_EXPORT const char* memwatch_start_timeline(int descriptor, const char* path,
-                                                    const char* title, int64_t max_bytes,
+MEMWATCH_EXPORT const char* memwatch_start_timeline(const char* path, const char* title,
+                                                    int64_t max_bytes,
                                                     [[maybe_unused]] int gpu_depth,
                                                     uint64_t seed) noexcept {
 #ifdef MEMWATCH_CUDA
   cuda::timing::set_depth(gpu_depth);
 #endif
-  return message_of_failure([&] { timeline::start(descriptor, path, title, max_bytes, seed); });
+  return message_of_failure([&] { timeline::start(path, title, max_bytes, seed); });
 }
 
 MEMWATCH_EXPORT const char* memwatch_set_timeline_title(uint64_t seed, const char* title) noexcept {

@@ -25,7 +25,7 @@ constexpr std::chrono::seconds kFirstPause(30), kLongestPause(3600);
 // The job must not go on while the search holds its tensors, so it waits for as long as the
 // reporter is getting on. That may be stuck behind a thread that holds the GIL and wants a lock
 // that the one with the OOM holds, or on a file system that hangs.
-constexpr std::chrono::seconds kLongestStall(3);
+constexpr std::chrono::seconds kLongestStall(3), kLongestWait(30);
 constexpr std::chrono::milliseconds kLeastWork(30);  // more than asking for the GIL in vain takes
 
 struct State {
@@ -91,10 +91,11 @@ void report(Reporter reporter) {
   void* const python = holds_the_gil() ? PyEval_SaveThread() : nullptr;
   const clockid_t clock = progress->clock.get_future().get();
   const auto end = progress->end.get_future();
+  const auto deadline = Clock::now() + kLongestWait;
   for (std::chrono::nanoseconds worked{};
        end.wait_for(kLongestStall) != std::future_status::ready;) {
     const auto earlier = std::exchange(worked, time_on(clock));
-    if (worked - earlier < kLeastWork) break;
+    if (worked - earlier < kLeastWork || Clock::now() > deadline) break;
   }
   if (python != nullptr) PyEval_RestoreThread(python);
 }

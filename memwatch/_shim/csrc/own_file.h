@@ -22,10 +22,22 @@ class OwnFile {
       throw std::system_error(errno, std::generic_category());
     }
   }
+  // Takes what open() or the like has just returned, and throws its error.
+  static OwnFile take(int descriptor) {
+    if (descriptor < 0) throw std::system_error(errno, std::generic_category());
+    struct Closing {
+      int original;
+      ~Closing() { close(original); }
+    } const closing{descriptor};
+    return OwnFile(descriptor);
+  }
   OwnFile(const OwnFile&) = delete;
   ~OwnFile() {
     if (struct stat status; is_still_ours(status)) close(descriptor_);
   }
+
+  int descriptor() const noexcept { return descriptor_; }
+  bool is_plain() const noexcept { return S_ISREG(identity_.st_mode); }
 
   // Returns null, or why the file can no longer be written.
   const char* write(std::string_view bytes, int64_t offset) const noexcept {
@@ -47,7 +59,7 @@ class OwnFile {
   }
 
  private:
-  // A job that closes every descriptor may get this number again, for a file of its own.
+  // Where the table is shared, a job that closes every descriptor may get this number again.
   bool is_still_ours(struct stat& status) const noexcept {
     return fstat(descriptor_, &status) == 0 && status.st_dev == identity_.st_dev &&
            status.st_ino == identity_.st_ino;

@@ -3,11 +3,11 @@
 #include <chrono>
 #include <memory>
 #include <mutex>
-#include <thread>
 
+#include "descriptors.h"
 #include "record_file.h"
-#include "threads.h"
 #include "warning.h"
+#include "worker.h"
 
 namespace memwatch::publisher {
 namespace {
@@ -15,43 +15,60 @@ namespace {
 // Half of the age that the metrics promise, so that one late tick does not break the promise.
 constexpr std::chrono::milliseconds kTick(50);
 
-// Lock order: this, then a ledger's.
-std::mutex& record_mutex = *new std::mutex;
-std::unique_ptr<RecordFile>& record = *new std::unique_ptr<RecordFile>;
-// Tells a ticking thread whether the record that it was started for is still the current one.
-uint64_t generation = 0;
+// Lock order: this, then a ledger's. It is held across writes, so the job's threads never take it.
+std::mutex* write_mutex = new std::mutex;
 // A new file is about to take the record's name, which unlinks the old one before start() is
 // called.
 bool has_successor = false;
 
-void close_record() noexcept {
-  record.reset();
-  ++generation;
-}
+// Only its worker touches the file, whose descriptor means nothing to other threads.
+struct Record {
+  std::unique_ptr<RecordFile> file;
 
-void write_or_give_up(RecordFile::Occasion occasion) noexcept {
-  if (const char* cause = record ? record->write(occasion) : nullptr) {
-    if (!has_successor && !has_warned.exchange(true)) {
+  void write(RecordFile::Occasion occasion) noexcept {
+    if (!file) return;
+    std::unique_lock turn(*write_mutex);
+    const char* const cause = file->write(occasion);
+    const bool is_news = cause != nullptr && !has_successor && occasion != RecordFile::kLast;
+    turn.unlock();
+    if (is_news && !has_warned.exchange(true)) {
       warn("The record is no longer written, because of this: ", cause,
            ". The job runs on without metrics; check MEMWATCH_DIR.");
     }
-    close_record();
+    if (cause != nullptr || occasion == RecordFile::kLast) file.reset();
   }
-}
+};
 
-void tick(uint64_t own_generation) noexcept {
-  for (;;) {
-    std::this_thread::sleep_for(kTick);
-    std::lock_guard guard(record_mutex);
-    if (generation != own_generation) return;
-    write_or_give_up(RecordFile::kTick);
+struct Publication {
+  const std::shared_ptr<Record> record = std::make_shared<Record>();
+  Worker worker{[own = record] { own->write(RecordFile::kTick); }, kTick};
+  bool is_in_the_jobs_table = true;
+
+  void write(RecordFile::Occasion occasion) noexcept try {
+    if (occasion == RecordFile::kLast || !worker.is_stuck()) {
+      if (worker.run([own = record, occasion] { own->write(occasion); })) return;
+    }
+    if (!has_warned.exchange(true)) {
+      warn("The record is out of date, because of this: ", "its disk does not answer",
+           ". The job runs on; check MEMWATCH_DIR.");
+    }
+  } catch (const std::exception&) {
   }
+};
+
+// Nothing is called under it.
+std::mutex& current_mutex = *new std::mutex;
+std::shared_ptr<Publication>* current = new std::shared_ptr<Publication>;
+
+std::shared_ptr<Publication> replace_current(std::shared_ptr<Publication> next) noexcept {
+  std::lock_guard guard(current_mutex);
+  return std::exchange(*current, std::move(next));
 }
 
 }  // namespace
 
 void write_once(int descriptor, int64_t offset, std::vector<int> devices, const char* cgroup) {
-  std::lock_guard guard(record_mutex);
+  std::lock_guard guard(*write_mutex);
   RecordFile::set_cgroup(cgroup);
   RecordFile file(descriptor, offset, std::move(devices));
   if (const char* cause = file.write(RecordFile::kFirst)) throw std::runtime_error(cause);
@@ -59,32 +76,43 @@ void write_once(int descriptor, int64_t offset, std::vector<int> devices, const 
 }
 
 void start(int descriptor, int64_t offset, std::vector<int> devices) {
-  std::lock_guard guard(record_mutex);
-  auto file = std::make_unique<RecordFile>(descriptor, offset, std::move(devices));
-  threads::start([next = generation + 1] { tick(next); });
-  close_record();
-  record = std::move(file);
+  const auto next = std::make_shared<Publication>();
+  const auto take_the_file = [&] {
+    next->is_in_the_jobs_table = !descriptors::make_private(descriptor);
+    next->record->file = std::make_unique<RecordFile>(descriptor, offset, std::move(devices));
+    if (!next->is_in_the_jobs_table) close(descriptor);
+  };
+  next->worker.post(take_the_file).get();
+  if (const auto earlier = replace_current(next)) {
+    earlier->worker.post([&] { earlier->record->file.reset(); }).get();
+  }
+  std::lock_guard guard(*write_mutex);
   has_successor = false;
 }
 
 void publish_now() noexcept {
-  std::lock_guard guard(record_mutex);
-  write_or_give_up(RecordFile::kUrgent);
+  std::unique_lock lock(current_mutex);
+  const auto publication = *current;
+  lock.unlock();
+  if (publication) publication->write(RecordFile::kUrgent);
 }
 
 void stop() noexcept {
-  std::lock_guard guard(record_mutex);
-  if (record) record->write(RecordFile::kLast);
-  close_record();
+  if (const auto last = replace_current(nullptr)) last->write(RecordFile::kLast);
 }
 
-void before_fork() noexcept { record_mutex.lock(); }
+void before_fork() noexcept { current_mutex.lock(); }
 
 void after_fork(bool in_child) noexcept {
-  // A child that kept the file open would keep its parent's record looking alive.
-  if (in_child) close_record();
-  if (in_child) RecordFile::forget_parents_past();
-  record_mutex.unlock();
+  if (in_child) {
+    // A child that kept the file open would keep its parent's record looking alive.
+    if (*current && (*current)->is_in_the_jobs_table) (*current)->record->file.reset();
+    // The rest is abandoned, since the parent's worker may have been in the middle of a write.
+    current = new std::shared_ptr<Publication>;
+    write_mutex = new std::mutex;
+    RecordFile::forget_parents_past();
+  }
+  current_mutex.unlock();
 }
 
 }  // namespace memwatch::publisher

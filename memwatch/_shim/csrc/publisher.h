@@ -12,6 +12,8 @@ inline std::atomic<bool> caching_is_off{false};
 // A folder that is unusable fails again and again, in different ways, and is worth one line.
 inline std::atomic<bool> has_warned{false};
 
+// These two wait for the disk however long it takes, so they are not for the job's threads.
+//
 // Writes a frame at `offset`, and the history so far, or throws.
 void write_once(int descriptor, int64_t offset, std::vector<int> devices, const char* cgroup);
 

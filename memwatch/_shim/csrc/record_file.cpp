@@ -67,7 +67,7 @@ RecordFile::RecordFile(int descriptor, int64_t offset, std::vector<int> devices)
     : file_(descriptor), offset_(offset), devices_(std::move(devices)) {}
 
 void RecordFile::set_cgroup(std::string folder) { past.host = HostMemory(std::move(folder)); }
-void RecordFile::forget_parents_past() { past = Past(); }
+void RecordFile::forget_parents_past() { new (&past) Past; }  // it may be half changed
 
 // The host's series comes first.
 int64_t RecordFile::history_offset(size_t series) const {

@@ -4,33 +4,26 @@
 #include <chrono>
 #include <map>
 #include <mutex>
+#include <set>
 
+#include "descriptors.h"
 #include "events.h"
 #include "ledger.h"
-#include "threads.h"
 #include "trace.h"
 #include "warning.h"
+#include "worker.h"
 
 namespace memwatch::timeline {
 namespace {
 
 constexpr std::chrono::milliseconds kTurn(100);
 
-// Lock order: before a ledger's. It is held across writes, so an allocation never waits for it
-// long.
 struct Writer {
-  std::timed_mutex mutex;
   std::map<uint64_t, Trace> traces;
   events::Batch batch;
-  bool has_thread = false;
-
-  bool is_needed() const {
-    return std::any_of(traces.begin(), traces.end(),
-                       [](const auto& entry) { return !entry.second.is_finished(); });
-  }
 
   void write() noexcept {
-    if (!events::is_on) return;
+    if (traces.empty() || !events::is_on) return;
     try {
       events::take(batch);
       for (auto& [seed, trace] : traces) trace.add(batch);
@@ -42,60 +35,113 @@ struct Writer {
   }
 
   void rest_if_not_needed() noexcept {
-    if (is_needed()) return;
+    const auto is_finished = [](const auto& entry) { return entry.second.is_finished(); };
+    if (!std::all_of(traces.begin(), traces.end(), is_finished)) return;
     events::close();
     batch = {};
   }
-};
-Writer* writer = new Writer;
 
-void keep_writing() noexcept {
-  for (;;) {
-    std::this_thread::sleep_for(kTurn);
-    std::lock_guard guard(writer->mutex);
-    writer->write();
-    if (!(writer->has_thread = writer->is_needed())) return;
+  void start(const char* path, const char* title, int64_t max_bytes, uint64_t seed) {
+    write();
+    // Not blocking, or a FIFO would hold the thread here.
+    const auto file =
+        OwnFile::take(open(path, O_WRONLY | O_CREAT | O_TRUNC | O_NONBLOCK | O_CLOEXEC, 0666));
+    if (!file.is_plain()) throw std::runtime_error("it is not a plain file");
+    traces.try_emplace(seed, file.descriptor(), path, title, max_bytes, seed);
+    if (!events::is_on) events::open();
+    for (int device = kCpu; device < kMaxCudaDevices; ++device) {
+      ledger_of(device).announce_if_used();
+    }
   }
-}
+
+  bool stop(uint64_t seed) {
+    write();
+    auto stopping = traces.extract(seed);
+    if (stopping.empty()) return true;
+    rest_if_not_needed();
+    stopping.mapped().finish();
+    return stopping.mapped().has_events();
+  }
+};
+
+// A worker, with the writer that only it touches.
+struct Session {
+  const std::shared_ptr<Writer> writer = std::make_shared<Writer>();
+  Worker worker{[own = writer] { own->write(); }, kTurn};
+};
+
+// There is a session for as long as a timeline is open, or is still being closed.
+struct Timelines {
+  std::mutex mutex;  // never held across a wait
+  std::set<uint64_t> seeds;
+  std::shared_ptr<Session> session;
+
+  std::shared_ptr<Session> current() {
+    std::lock_guard guard(mutex);
+    return session;
+  }
+
+  std::shared_ptr<Session> add(uint64_t seed) {
+    std::lock_guard guard(mutex);
+    if (!session) {
+      session = std::make_shared<Session>();
+      session->worker.post([] { descriptors::make_private(); });
+    }
+    seeds.insert(seed);
+    return session;
+  }
+
+  void remove(uint64_t seed) {
+    std::lock_guard guard(mutex);
+    if (seeds.erase(seed) != 0 && seeds.empty()) session.reset();
+  }
+};
+Timelines* timelines = new Timelines;
 
 }  // namespace
 
-void start(int descriptor, const char* path, const char* title, int64_t max_bytes, uint64_t seed) {
-  std::lock_guard guard(writer->mutex);
-  writer->write();
-  if (!writer->has_thread) threads::start(keep_writing);
-  writer->has_thread = true;
-  writer->traces.try_emplace(seed, descriptor, path, title, max_bytes, seed);
-  if (!events::is_on) events::open();
-  for (int device = kCpu; device < kMaxCudaDevices; ++device) ledger_of(device).announce_if_used();
+void start(const char* path, const char* title, int64_t max_bytes, uint64_t seed) try {
+  const auto session = timelines->add(seed);
+  session->worker.post([&] { session->writer->start(path, title, max_bytes, seed); }).get();
+} catch (const std::exception&) {
+  stop(seed);
+  throw;
 }
 
 void set_title(uint64_t seed, const char* title) {
-  std::lock_guard guard(writer->mutex);
-  if (const auto found = writer->traces.find(seed); found != writer->traces.end()) {
-    found->second.set_title(title);
-  }
+  const auto session = timelines->current();
+  if (!session) return;
+  session->worker.run([writer = session->writer, seed, text = std::string(title)] {
+    const auto found = writer->traces.find(seed);
+    if (found != writer->traces.end()) found->second.set_title(text);
+  });
 }
 
 bool stop(uint64_t seed) noexcept try {
-  std::lock_guard guard(writer->mutex);
-  writer->write();
-  auto stopping = writer->traces.extract(seed);
-  writer->rest_if_not_needed();
-  if (stopping.empty()) return true;
-  stopping.mapped().finish();
-  return stopping.mapped().has_events();
+  const auto session = timelines->current();
+  if (!session) return true;
+  const auto has_events = std::make_shared<bool>(true);
+  const bool is_done = session->worker.run([writer = session->writer, seed, has_events] {
+    *has_events = writer->stop(seed);
+    timelines->remove(seed);
+  });
+  if (is_done) return *has_events;
+  warn("The timeline may lack its end, because of this: ", "its disk does not answer",
+       ". The job runs on.");
+  return true;
 } catch (const std::exception&) {
   return true;
 }
 
-void write_now() noexcept {
+void write_now() noexcept try {
   if (!events::is_on) return;
-  const std::unique_lock turn(writer->mutex, std::chrono::system_clock::now() + kTurn);
-  if (turn) writer->write();
+  const auto session = timelines->current();
+  if (!session || session->worker.is_stuck()) return;
+  session->worker.run([writer = session->writer] { writer->write(); });
+} catch (const std::exception&) {
 }
 
-// The files are the parent's, and its thread may be in the middle of a write.
-void after_fork_in_child() noexcept { writer = new Writer; }
+// The files are the parent's, and its worker may be in the middle of a write.
+void after_fork_in_child() noexcept { timelines = new Timelines; }
 
 }  // namespace memwatch::timeline

@@ -5,8 +5,9 @@
 
 namespace memwatch::timeline {
 
-// Writes through a duplicate of `descriptor`. `seed` is random, and is the timeline's id.
-void start(int descriptor, const char* path, const char* title, int64_t max_bytes, uint64_t seed);
+// `seed` is random, and is the timeline's id. This one waits for the disk however long it takes, so
+// it is not for the job's threads.
+void start(const char* path, const char* title, int64_t max_bytes, uint64_t seed);
 void set_title(uint64_t seed, const char* title);
 // Returns whether anything had happened in it.
 bool stop(uint64_t seed) noexcept;

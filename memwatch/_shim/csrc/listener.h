@@ -1,0 +1,21 @@
+// The job's side of MEMWATCH_LISTEN: stays connected to the server, and starts one if there is
+// none.
+//
+// It is here and not in Python so that a job that patches its sockets and threads, closes its
+// descriptors or waits for its children never meets any of this.
+#pragma once
+
+namespace memwatch::listener {
+
+// `name` is the server's abstract Unix socket. `command`, run with one more argument of "stay" or
+// "detach", starts a server, and closes its stdout once that listens or it has printed why not.
+// Both lists end with null.
+//
+// A process with no record is silent, and keeps no thread unless it adopts orphans. One with a
+// record restarts a server that is killed, and warns once if it cannot.
+void join(const char* name, const char* const* command, const char* const* environment,
+          bool has_record);
+
+void after_fork_in_child() noexcept;
+
+}  // namespace memwatch::listener

@@ -1,0 +1,107 @@
+"""Jobs that close, reuse or fill their descriptors, stderr among them."""
+
+import sys
+
+import pytest
+
+from memwatch._record.reader import read_folder
+from tests.support import MiB, figures_by_device, free_port
+from tests.timeline.traces import Trace
+
+# Each has memwatch say something: from the shim's own thread, from the job's, and from Python.
+WARNINGS = """
+import memwatch, shutil, time, torch
+memwatch.enable()
+shutil.rmtree("records"), time.sleep(0.5)
+os.environ["MEMWATCH_TIMELINE_MAX_SIZE"] = "16KiB"
+with memwatch.timeline("small"):
+    [torch.empty(9) for _ in range(5000)]
+"""
+TYPO = {"MEMWATCH_TYPO": 1, "MEMWATCH": 1}
+LIBC = "import ctypes, os; libc = ctypes.CDLL(None)"
+
+
+def test_a_job_started_with_no_stderr_keeps_its_first_file_whole(python, tmp_path):
+    code = f"{LIBC}; assert libc.creat(b'results', 0o644) == 2\n{WARNINGS}"
+    python.run("-c", 'exec "$@" 2>&-', "sh", sys.executable, "-c", code, executable="sh", **TYPO)
+    assert (tmp_path / "results").read_text() == ""
+
+
+def test_so_does_a_job_that_closes_its_stderr(python, tmp_path):
+    code = f"import os; os.close(2); assert (own := open('results', 'w')).fileno() == 2\n{WARNINGS}"
+    python.run_code(code, **TYPO)
+    assert (tmp_path / "results").read_text() == ""
+
+
+def test_a_stderr_that_the_job_redirects_gets_the_warnings(python, tmp_path):
+    python.run_code(f"import os; os.dup2(os.open('log', 0o101), 2)\n{WARNINGS}", **TYPO)
+    assert (tmp_path / "log").read_text().count("memwatch: ") == 3
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        "os.close(reading)",
+        "os.close(reading); signal.signal(signal.SIGPIPE, signal.SIG_DFL)",
+        "os.write(writing, bytes(1 << 20)); os.set_blocking(writing, True)",
+    ],
+    ids=["broken", "broken_with_sigpipe", "full"],
+)
+def test_a_stderr_that_takes_nothing_changes_no_exit_status(python, spoil):
+    code = f"""
+import os, signal
+reading, writing = os.pipe2(os.O_NONBLOCK)
+os.dup2(writing, 2), signal.alarm(60)
+{spoil}
+{WARNINGS}"""
+    python.run_code(code, PYTHONUNBUFFERED=None, **TYPO)
+
+
+CLOSES_EVERYTHING = """
+import os, time, torch
+os.closerange(3, 100)
+files = [open(f"mine-{number}", "w") for number in range(20)]
+kept = torch.empty(1 << 20, dtype=torch.uint8)
+time.sleep(0.5)
+for file in files:
+    file.write("mine")
+    file.close()
+"""
+
+
+def test_a_job_that_closes_every_descriptor_is_still_watched(python, tmp_path, records):
+    assert python.run_code(CLOSES_EVERYTHING, MEMWATCH_TIMELINE="traces").stderr == ""
+    assert [path.read_text() for path in tmp_path.glob("mine-*")] == ["mine"] * 20
+    (entry,), (timeline,) = read_folder(records).entries, tmp_path.glob("traces/*")
+    assert figures_by_device(entry)["cpu"]["peak_allocated_bytes"] == MiB
+    assert max(Trace(timeline).counters["cpu allocated"]) == MiB
+
+
+def test_the_jobs_table_holds_nothing_of_ours(python):
+    code = "import os, torch; torch.ones(9); print(sorted(os.listdir('/proc/self/fd')))"
+    watched = python.run_code(code, MEMWATCH_TIMELINE="traces")
+    assert watched.stdout == python.run_code(code).stdout
+
+
+# A seccomp filter that answers close_range as a kernel before 5.9 does.
+OLD_KERNEL = f"""{LIBC}
+import errno, struct
+steps = (0x20, 0, 0, 0), (0x15, 0, 1, 436), (6, 0, 0, 0x50000 + errno.ENOSYS), (6, 0, 0, 0x7FFF0000)
+program = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+assert libc.prctl(38, 1, 0, 0, 0) == 0
+assert libc.prctl(22, 2, struct.pack("HP", len(steps), ctypes.addressof(program))) == 0
+"""
+
+
+def test_on_an_old_kernel_that_job_loses_the_record_and_keeps_its_files_whole(python, tmp_path):
+    variables = {"MEMWATCH_TIMELINE": "traces", "MEMWATCH_LISTEN": free_port()}
+    done = python.run_code(OLD_KERNEL + CLOSES_EVERYTHING, **variables)
+    assert ["the job closed its file" in line for line in done.stderr.splitlines()] == [True] * 2
+    assert [path.read_text() for path in tmp_path.glob("mine-*")] == ["mine"] * 20
+
+
+def test_on_an_old_kernel_a_child_does_not_keep_its_parents_record_alive(python, records):
+    code = f"{OLD_KERNEL}import torch\nif os.fork() == 0: print(), input()"
+    job = python.start_code(code, MEMWATCH=1)
+    job.stdout.readline(), job.wait()
+    assert [entry.alive for entry in read_folder(records).entries] == [False]
