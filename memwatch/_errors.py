@@ -71,8 +71,8 @@ def say(text: str) -> None:
             # on a thread, which takes no SIGPIPE.
             data = text.encode(stream.encoding, "backslashreplace")
             within(lambda: os.write(2, data), _PATIENCE_SECONDS)
-    except Exception:
-        pass
+    except Exception as error:
+        raise_if_the_jobs(error)
 
 
 def warn_unwatched(cause: BaseException) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from memwatch._errors import warn
 from memwatch._record import folder
 from memwatch._record.layout import BadRecordError, as_copy
+from memwatch._shim.files import Files
 from memwatch._threads import PATIENCE_SECONDS, native_lock, start_unseen
 
 EVERY_SECONDS = 60
@@ -15,8 +16,8 @@ EVERY_SECONDS = 60
 class Copier:
     """On a thread, since the folder may be on a network that is slow or gone."""
 
-    def __init__(self, record: Path, report_dir: Path) -> None:
-        self._record, self._report_dir = record, report_dir
+    def __init__(self, files: Files, record: Path, report_dir: Path) -> None:
+        self._files, self._record, self._report_dir = files, record, report_dir
         self._is_due = native_lock()  # unlocked while a copy is due
         self._is_due.acquire()
         self._is_last = False
@@ -49,12 +50,13 @@ class Copier:
     def _copy(self) -> None:
         if self._report_dir.resolve() == self._record.parent.resolve():
             return  # the copy would replace the record
+        copy = self._report_dir / self._record.name
         for _ in range(5):
             try:
-                data = as_copy(self._record.read_bytes())
+                data = as_copy(self._files.read(self._record))
             except FileNotFoundError:  # which the shim has warned of
                 return
             except BadRecordError:  # it was being written
                 time.sleep(0.005)
             else:
-                return folder.write_whole(self._report_dir / self._record.name, data)
+                return folder.write_whole(copy, data, self._files.create)

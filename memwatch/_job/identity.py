@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import torch
 
+from memwatch._errors import raise_if_the_jobs
 from memwatch._record.layout import MAX_LABEL_LENGTH, Process
 from memwatch._record.processes import start_ticks
 from memwatch._settings import Settings
@@ -97,7 +98,8 @@ def _label(text: str) -> str:
 def _user_name() -> str:
     try:
         return within(lambda: pwd.getpwuid(os.geteuid()).pw_name)  # which may ask a server
-    except (KeyError, TimeoutError):  # the first is usual in a container
+    except (KeyError, TimeoutError) as error:  # the first is usual in a container
+        raise_if_the_jobs(error)
         return str(os.geteuid())
 
 

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 import memwatch
-from memwatch._errors import MemwatchError, describe, warn
+from memwatch._errors import MemwatchError, describe, raise_if_the_jobs, warn
 from memwatch._record.folder import make_folder
 from memwatch._shim.library import Library
 from memwatch._threads import within
@@ -45,6 +45,7 @@ class Listener:
             passed_on = {k: v for k, v in os.environ.items() if not k.startswith(_NOT_PASSED_ON)}
             self._shim.listen(name, self._command(name), passed_on, has_record)
         except (OSError, MemwatchError) as error:
+            raise_if_the_jobs(error)
             if has_record:
                 warn(
                     f"MEMWATCH_LISTEN is not served. {describe(error)} The job runs on, and "

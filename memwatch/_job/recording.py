@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from memwatch._errors import MemwatchError, describe, warn, warn_unwatched
+from memwatch._errors import MemwatchError, describe, raise_if_the_jobs, warn, warn_unwatched
 from memwatch._job import counting, devices, roles
 from memwatch._job.cgroup import limiting_cgroup
 from memwatch._job.copying import Copier
@@ -89,6 +89,7 @@ class Recorder:
             if self._listener:
                 self._listener.join(has_record=True)
         except (OSError, MemwatchError) as error:
+            raise_if_the_jobs(error)
             if not self._shim.take_the_records_warning():
                 return
             warn(
@@ -138,7 +139,7 @@ class Recorder:
                 ),
             )
             if self._settings.report_dir and not self._copier:
-                self._copier = Copier(path, self._settings.report_dir)
+                self._copier = Copier(self._shim.files, path, self._settings.report_dir)
         with suppress(OSError):
             folder.clear_old_records(self._settings.record_dir)
 

@@ -128,7 +128,7 @@ def _store(place: Path, name: str, data: bytes, stale: str | None) -> None:
     if stale:
         with suppress(OSError):
             (place / stale).unlink()
-    folder.write_whole(place / name, data)
+    folder.write_whole(place / name, data, counting.library().files.create)
 
 
 def _say(lines: list[str]) -> None:

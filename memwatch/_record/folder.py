@@ -18,7 +18,6 @@ KEEP_ENDED_BYTES = 16 << 20  # a quarter of Docker's /dev/shm
 # A living process rewrites its record many times in this, unless it is stopped.
 _QUIET_SECONDS = 5
 _UNFINISHED = ".new"
-_PAGE_BYTES = 4096
 
 
 def make_folder(folder: Path) -> None:
@@ -61,17 +60,12 @@ def create_record(
     return path
 
 
-def write_whole(path: Path, data: bytes) -> None:
-    """The file appears whole or not at all. Stretches of zeros take no space."""
+def write_whole(path: Path, data: bytes, create: Callable[[Path, bytes], None]) -> None:
+    """The file appears whole or not at all. `create` must refuse a name that exists."""
     make_folder(path.parent)
     unfinished = path.with_name(f"{path.stem}.{os.urandom(4).hex()}{path.suffix}{_UNFINISHED}")
     try:
-        with open(os.open(unfinished, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644), "wb") as file:
-            for start in range(0, len(data), _PAGE_BYTES):
-                if (page := data[start : start + _PAGE_BYTES]).count(0) < len(page):
-                    file.seek(start)
-                    file.write(page)
-            file.truncate(len(data))
+        create(unfinished, data)
         unfinished.replace(path)
     except BaseException:
         unfinished.unlink(missing_ok=True)

@@ -15,6 +15,7 @@ from memwatch._record.statistics import SNAPSHOT_STATISTICS
 from memwatch._settings import Settings
 from memwatch._shim import cache, sources
 from memwatch._shim.calling import Figures, check, declare
+from memwatch._shim.files import Files
 from memwatch._shim.inspecting import Inspecting
 from memwatch._shim.nodes import NodeReader
 from memwatch._shim.tracing import Tracing
@@ -74,6 +75,7 @@ class Library:
         # With no argument types, checking which would double the cost of the call.
         self._read_snapshot = dll.memwatch_read_snapshot
         self._read_snapshot.restype = None
+        self.files = Files(self._without_gil)
         self.tracing = Tracing(dll, self._without_gil)
         self.inspecting = Inspecting(dll, self._without_gil)
 

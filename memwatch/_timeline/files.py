@@ -6,7 +6,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from memwatch._errors import MemwatchError, describe, warn
+from memwatch._errors import MemwatchError, describe, raise_if_the_jobs, warn
 from memwatch._job import counting, devices
 from memwatch._job.dynamo import breaks_the_graph, never_compiled
 from memwatch._job.identity import describe_process
@@ -36,6 +36,7 @@ class _File:
         try:
             within(self._start)
         except (OSError, MemwatchError) as error:
+            raise_if_the_jobs(error)
             cause = getattr(error, "strerror", None) or error
             raise MemwatchError(f"Cannot write a timeline to {self.path}: {cause}.") from error
 

@@ -83,6 +83,22 @@ def test_the_jobs_table_holds_nothing_of_ours(python):
     assert watched.stdout == python.run_code(code).stdout
 
 
+def test_the_job_always_gets_the_lowest_number_while_the_record_is_copied(python, tmp_path):
+    code = """
+        import os, time, torch
+        from memwatch._job import copying
+        copying.EVERY_SECONDS = 0.001
+        while not os.path.exists("lasting"):
+            time.sleep(0.01)
+        for _ in range(50_000):
+            os.close(0)
+            assert os.open(os.devnull, os.O_RDONLY) == 0
+    """
+    assert python.run_code(code, MEMWATCH=1, MEMWATCH_REPORT_DIR="lasting").stderr == ""
+    (copy,) = tmp_path.glob("lasting/*.record")
+    assert copy.stat().st_blocks * 512 < copy.stat().st_size / 2
+
+
 # A seccomp filter that answers close_range as a kernel before 5.9 does.
 OLD_KERNEL = f"""{LIBC}
 import errno, struct

@@ -12,8 +12,9 @@ from tests import stand_in
 from tests.support import eventually, warnings_in
 
 OPENING = """
-import faulthandler, gc, os, pathlib, subprocess, time, weakref, torch, memwatch
-faulthandler.dump_traceback_later(60, exit=True)
+import gc, os, pathlib, signal, time, weakref
+signal.alarm(90)
+import torch, memwatch
 hang = pathlib.Path("disk.hangs").touch
 """
 FOLDERS = ["MEMWATCH_DIR", "MEMWATCH_TIMELINE", "MEMWATCH_REPORT_DIR"]
@@ -91,6 +92,20 @@ except memwatch.MemwatchError as error:
     assert "may lack its end" in done.stderr
 
 
+def test_what_a_signal_handler_raises_during_the_wait_reaches_the_job(python, start):
+    code = """
+def preempt(*_):
+    raise TimeoutError("preempted")
+signal.signal(signal.SIGALRM, preempt)
+memwatch.snapshot(), hang()
+try:
+    signal.alarm(1), memwatch.enable(), time.sleep(9)
+except TimeoutError as error:
+    print(error)
+"""
+    assert python.finish(start(code, "MEMWATCH_DIR")).stdout == "preempted\n"
+
+
 def test_a_cache_folder_that_hangs_costs_the_shim(python, start, real_build, tmp_path):
     (cache := tmp_path / "disk/MEMWATCH_CACHE_DIR").mkdir(parents=True)
     (cache / real_build.name).write_bytes(real_build.read_bytes())
@@ -106,11 +121,15 @@ hang(), print(memwatch.enable())
 @pytest.mark.parametrize("method", ["spawn", "fork"])
 def test_no_exit_waits_for_a_copy_that_is_made_already(python, tmp_path, cuda, method):
     (tmp_path / "job.py").write_text(f"""
-import faulthandler, multiprocessing, torch
+import multiprocessing, signal, torch
 from memwatch._job import copying
-copying.PATIENCE_SECONDS = 1000
+start = copying.start_unseen
+def start_with_endless_patience(work):
+    wait = start(work)
+    return lambda seconds: wait(1000)
+copying.start_unseen = start_with_endless_patience
 def work():
-    faulthandler.dump_traceback_later(60, exit=True)
+    signal.alarm(60)
     torch.empty(9, device="cuda")
 if __name__ == "__main__":
     worker = multiprocessing.get_context("{method}").Process(target=work)
