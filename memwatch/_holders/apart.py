@@ -10,6 +10,7 @@ import os
 from collections.abc import Callable
 from typing import TypeVar
 
+from memwatch._errors import raise_if_the_jobs
 from memwatch._threads import start_unseen
 
 _Result = TypeVar("_Result")
@@ -44,8 +45,13 @@ def run_apart(work: Callable[[Callable[[], bool]], _Result]) -> _Result:
         if gc.isenabled():  # or the job's finalizers would run on a thread that is not theirs
             _pauses.append(None)
             gc.disable()
-        wait = start_unseen(run)
-        wait(-1)
+        try:
+            wait = start_unseen(run)
+        except RuntimeError as error:  # no thread is to be had, as while Python 3.12 exits
+            raise_if_the_jobs(error)
+            run()
+        else:
+            wait(-1)
     finally:
         awaited.clear()
         try:

@@ -179,3 +179,10 @@ def test_it_runs_no_finalizer_on_another_thread_and_no_property_of_a_class_or_te
     del garbage
     assert memwatch.holders()[0].shape == (8 * MiB,)
     assert ran == []
+
+
+@pytest.mark.job
+def test_it_works_where_no_thread_can_be_started():
+    KEPT.append(block(8, "cpu"))
+    threading.stack_size(1 << 60)
+    assert memwatch.holders()[0].held_by == f"{__name__}.KEPT[0]"

@@ -189,9 +189,10 @@ void prepare(Paths paths, const FrameLayout& frames) {
   layout = frames;
 }
 
-void want_lines() {
+void want_lines() noexcept try {
   if (deputy == nullptr || deputy.load()->process != getpid()) deputy = new Deputy;
   lines_are_wanted = true;
+} catch (const std::exception&) {
 }
 
 const std::string& text_of(uint32_t place) { return known.texts[place]; }

@@ -36,8 +36,8 @@ struct FrameLayout {
 void prepare(Paths paths, const FrameLayout& frames);
 const std::string& text_of(uint32_t place);
 
-// Sets lines_are_wanted. Throws if it cannot start the thread that reads them.
-void want_lines();
+// Sets lines_are_wanted, unless the thread that reads them cannot be started.
+void want_lines() noexcept;
 
 // Call outside every allocator lock, just before allocating. It may wait a second for the GIL.
 void note(size_t requested_bytes);
