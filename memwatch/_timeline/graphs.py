@@ -44,39 +44,39 @@ def follow_graphs(tracing: Tracing) -> None:
                 call()
 
     @_wrapping(begin)
-    def _(graph: Any, *args: Any, **kwargs: Any) -> None:
-        begin(graph, *args, **kwargs)
-        forget(graph)
-        _captured[id(graph)] = _Captured(tracing, graph)
+    def _(self: Any, *args: Any, **kwargs: Any) -> None:
+        begin(self, *args, **kwargs)
+        forget(self)
+        _captured[id(self)] = _Captured(tracing, self)
 
-    def close_span_after(end: Callable[[Any], None]) -> None:
+    def close_span_after(end: Callable[..., None]) -> None:
         @_wrapping(end)
-        def _(graph: Any) -> None:
+        def _(self: Any, *args: Any, **kwargs: Any) -> None:
             try:
-                end(graph)
+                end(self, *args, **kwargs)
             finally:
-                if known := _captured.get(id(graph)):
+                if known := _captured.get(id(self)):
                     tracing.close_scope(known.span)
 
     for name in {"capture_end", "capture_end_pre"} & vars(kind).keys():
         close_span_after(getattr(kind, name))
 
     @_wrapping(replay)
-    def _(graph: Any) -> None:
-        known = _captured.get(id(graph))
+    def _(self: Any, *args: Any, **kwargs: Any) -> None:
+        known = _captured.get(id(self))
         place = tracing.replay_begins(known.id if known else 0)
         try:
-            replay(graph)
+            replay(self, *args, **kwargs)
         finally:
             tracing.replay_ends(place)
 
     @_wrapping(reset)
-    def _(graph: Any) -> None:
-        reset(graph)
-        forget(graph)
+    def _(self: Any, *args: Any, **kwargs: Any) -> None:
+        reset(self, *args, **kwargs)
+        forget(self)
 
     @_wrapping(give_raw_graph)
-    def _(graph: Any) -> int:
-        if known := _captured.get(id(graph)):
+    def _(self: Any, *args: Any, **kwargs: Any) -> int:
+        if known := _captured.get(id(self)):
             known.may_have_copies.value = True
-        return give_raw_graph(graph)
+        return give_raw_graph(self, *args, **kwargs)
