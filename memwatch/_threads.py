@@ -6,11 +6,12 @@ import signal
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from importlib.machinery import BuiltinImporter, ModuleSpec
 from importlib.util import module_from_spec
 from pathlib import Path
 from typing import Any, TypeVar
+
+from memwatch._errors import raise_if_the_jobs
 
 PATIENCE_SECONDS = 5.0
 _IDLE_SECONDS = 0.02
@@ -65,8 +66,10 @@ def within(work: Callable[[], _Result], seconds: float = PATIENCE_SECONDS) -> _R
             errors.append(error)
 
     wait = None
-    with suppress(RuntimeError):  # a limit on threads, or an early Python 3.12 that is exiting
+    try:
         wait = start_unseen(attempt)
+    except RuntimeError as error:  # a limit on threads, or an early Python 3.12 that is exiting
+        raise_if_the_jobs(error)
     if wait is None:
         return work()
     if not wait(seconds):

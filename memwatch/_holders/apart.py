@@ -10,8 +10,7 @@ import os
 from collections.abc import Callable
 from typing import TypeVar
 
-from memwatch._errors import raise_if_the_jobs
-from memwatch._threads import start_unseen
+from memwatch._threads import native_lock, within
 
 _Result = TypeVar("_Result")
 
@@ -30,35 +29,21 @@ os.register_at_fork(after_in_child=_resume_collecting)
 def run_apart(work: Callable[[Callable[[], bool]], _Result]) -> _Result:
     """`work` is given a function that says whether its result is still wanted."""
     # The thread outlives this call by a moment, and must hold nothing of the job's by then.
-    pending, awaited = [work], [True]
-    results: list[_Result] = []
-    errors: list[Exception] = []
+    pending, working = [work], native_lock()
 
-    def run() -> None:
-        try:
-            results.append(pending.pop()(lambda: bool(awaited)))
-        except Exception as error:
-            errors.append(error)
+    def run() -> _Result:
+        with working:
+            return pending[0](lambda: bool(pending))
 
-    wait = None
     try:
         if gc.isenabled():  # or the job's finalizers would run on a thread that is not theirs
             _pauses.append(None)
             gc.disable()
-        try:
-            wait = start_unseen(run)
-        except RuntimeError as error:  # no thread is to be had, as while Python 3.12 exits
-            raise_if_the_jobs(error)
-            run()
-        else:
-            wait(-1)
+        return within(run, seconds=-1)  # the search has its own limits
     finally:
-        awaited.clear()
+        pending.clear()
         try:
-            if wait is not None and not (results or errors):
-                wait(-1)
+            with working:  # after an interruption, until the search has let go of the tensors
+                pass
         finally:
             _resume_collecting()
-    if errors:
-        raise errors.pop()
-    return results.pop()

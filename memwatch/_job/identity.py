@@ -63,13 +63,15 @@ def _slurm(environ: Mapping[str, str]) -> _Job:
 def _ray(environ: Mapping[str, str]) -> _Job:
     """A submitted job's driver has its description in a variable, and its workers in Ray's core."""
     metadata: dict[str, object] = {}
-    with suppress(Exception):
+    with suppress(KeyError, TypeError, ValueError):
         metadata |= json.loads(environ["RAY_JOB_CONFIG_JSON_ENV_VAR"])["metadata"]
     number = _first(environ, "RAY_JOB_ID")
-    with suppress(Exception):
+    try:
         worker = sys.modules["ray._private.worker"].global_worker
         metadata |= worker.core_worker.get_job_config().metadata
         number = worker.current_job_id.hex()
+    except Exception as error:
+        raise_if_the_jobs(error)
     name = "ray" if _script_name() == "default_worker.py" else ""
     return _Job(str(metadata.get("job_name", name)), str(metadata.get("job_submission_id", number)))
 
