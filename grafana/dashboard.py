@@ -19,6 +19,7 @@ _NEEDS_NVML = "Needs a GPU, and NVML in the exporter"
 _PART_COLORS = {
     "tensors": "blue",
     "graph pools": "purple",
+    "memory pools": "super-light-purple",
     "cache": "super-light-blue",
     "outside torch": "orange",
     "other processes": "red",
@@ -120,7 +121,8 @@ def _gpus(board: dashboard.Dashboard) -> None:
     parts = gpu_parts()
     in_use = f"({series('process_up', _CHOSEN)} == 1)"
     meaning = (
-        "Tensors, pools and cache are those of every watched process on the GPU. Outside torch are "
+        "Tensors, pools and cache are those of every watched process on the GPU. Memory pools are "
+        "what is idle in their MemPools. Outside torch are "
         "their CUDA contexts, NCCL and other libraries. Where the driver's PIDs cannot be matched, "
         "that is shown as one with other processes."
     )

@@ -53,11 +53,14 @@ def gpu_parts() -> dict[str, str]:
     )
     tensors = total(f"{allocated} - {figure('graph_pool_requested_bytes')} or {allocated}")
     pools = total(f"{figure('graph_pool_bytes')} or 0 * {allocated}")
+    idle = f"{figure('user_pool_bytes')} - {figure('user_pool_requested_bytes')}"
+    mem_pools = total(f"{idle} or 0 * {allocated}")
     all_are_charged = f"(count by (UUID) ({driver}) == count by (UUID) ({reserved}))"
     parts = {
         "tensors": tensors,
         "graph pools": pools,
-        "cache": f"{total(reserved)} - {tensors} - {pools}",
+        "memory pools": f"{mem_pools} > 0",
+        "cache": f"{total(reserved)} - {tensors} - {pools} - {mem_pools}",
         "outside torch": f"{total(driver)} - {total(reserved)} and {all_are_charged}",
         "other processes": f"{of_gpu('used')} - {total(driver)} and {all_are_charged}",
         "outside torch or other processes": f"{of_gpu('unattributed')} unless {all_are_charged}",

@@ -57,16 +57,16 @@ def examine(
     tensor_bytes = figures["allocated_bytes"] - figures.get("graph_pool_requested_bytes", 0)
     parts = _tensor_parts(tensor_bytes, found)
     parts[verdict.POOLS] = figures.get("graph_pool_bytes", 0)
+    if idle := figures.get("user_pool_bytes", 0) - figures.get("user_pool_requested_bytes", 0):
+        parts[verdict.MEM_POOLS] = min(
+            idle, max(0, figures["reserved_bytes"] - sum(parts.values()))
+        )
     parts[verdict.CACHE] = max(0, figures["reserved_bytes"] - sum(parts.values()))
-    rest_bytes = max(0, capacity_bytes - facts.free_bytes - figures["reserved_bytes"])
-    others_bytes, neighbours = None, dict[str, int]()
+    outside_bytes, neighbours = None, dict[str, int]()
     if tensors_are_as_they_were:
-        others_bytes, neighbours = _neighbours(facts, process, device, record_dir)
-    if others_bytes is None:
-        parts[verdict.EITHER] = rest_bytes
-    else:
-        parts[verdict.OUTSIDE] = max(0, rest_bytes - others_bytes)
-        parts[verdict.OTHERS] = min(rest_bytes, others_bytes)
+        outside_bytes, neighbours = _ask_the_host(facts, process, device, record_dir)
+    rest_bytes = max(0, capacity_bytes - facts.free_bytes - figures["reserved_bytes"])
+    parts |= _split_the_rest(rest_bytes, outside_bytes, sum(neighbours.values()))
     parts[verdict.FREE] = facts.free_bytes
 
     limit_bytes = figures.get("limit_bytes")
@@ -125,10 +125,22 @@ def _tensor_parts(tensor_bytes: int, found: Findings | None) -> dict[str, int]:
     return parts | {verdict.OTHER_TENSORS: tensor_bytes}
 
 
-def _neighbours(
+def _split_the_rest(rest_bytes: int, outside_bytes: int | None, watched: int) -> dict[str, int]:
+    """`rest_bytes` is from the moment of the OOM, and the others are from later. Only this process
+    has stood still since, so only its own share is taken from the driver.
+    """
+    if outside_bytes is None:
+        others = {verdict.OTHERS: min(rest_bytes, watched)} if watched else {}
+        return others | {verdict.EITHER: rest_bytes - sum(others.values())}
+    others_bytes = rest_bytes - outside_bytes
+    others_bytes = others_bytes if others_bytes >= _LEAST_CONTEXT_BYTES else 0
+    return {verdict.OUTSIDE: rest_bytes - others_bytes, verdict.OTHERS: others_bytes}
+
+
+def _ask_the_host(
     facts: OomFacts, process: Process, device: Device, record_dir: Path
 ) -> tuple[int | None, dict[str, int]]:
-    """What other processes hold on the GPU, if that can be known, and the watched ones by name."""
+    """What this process holds outside torch, if that can be known, and its watched neighbours."""
     entries = [Entry(Record(process, 0, True, {device: facts.figures}), True, 0)]
     with suppress(OSError):
         listed = within(lambda: read_folder(record_dir, float("inf")), 1).entries
@@ -143,17 +155,12 @@ def _neighbours(
         if "reserved_bytes" in row.figures
     }
     gpu = next((gpu for gpu in host.gpus or () if gpu.uuid == device.uuid), None)
-    own_bytes = own.figures.get("driver_bytes")
+    own_bytes, reserved_bytes = own.figures.get("driver_bytes"), facts.figures["reserved_bytes"]
     if own_bytes is None and gpu:
         # With no PID to go by, the one process of about the right size is this one.
-        least = facts.figures["reserved_bytes"]
-        sizes = [size for _, size in gpu.processes if 0 <= size - least <= _USUAL_OUTSIDE_BYTES]
+        sizes = [n for _, n in gpu.processes if 0 <= n - reserved_bytes <= _USUAL_OUTSIDE_BYTES]
         own_bytes = sizes[0] if len(sizes) == 1 else None
-    if gpu and own_bytes is not None:
-        rest_bytes = max(0, gpu.used_bytes - own_bytes)
-        is_alone = len(gpu.processes) == 1 and rest_bytes < _LEAST_CONTEXT_BYTES
-        return 0 if is_alone else rest_bytes, watched
-    return sum(watched.values()) or None, watched
+    return None if own_bytes is None else max(0, own_bytes - reserved_bytes), watched
 
 
 def _curve(history: list[DeviceSample]) -> list[list[int]]:

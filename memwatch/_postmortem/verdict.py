@@ -11,7 +11,7 @@ from memwatch._sizes import format_size
 # The parts of a GPU, besides the roles that tensors have.
 OTHER_TENSORS, TENSORS, POOLS, CACHE = "other tensors", "tensors", "graph pools", "cache"
 OUTSIDE, OTHERS, EITHER = "outside torch", "other processes", "outside torch or other processes"
-FREE = "free"
+MEM_POOLS, FREE = "memory pools", "free"  # the first is only what is idle in them
 
 
 @dataclass(frozen=True)
@@ -146,6 +146,11 @@ def _other_causes(evidence: Evidence) -> list[tuple[int, Verdict]]:
             "graph pools",
             "The pools of CUDA graphs hold {}, which nothing else can use.",
             "Capture graphs into one shared pool, or reset those that are no longer needed.",
+        ),
+        MEM_POOLS: Verdict(
+            "memory pool",
+            "The job's own MemPools have {} free, which nothing outside them can use.",
+            "Delete each MemPool that is no longer needed, or make it with use_on_oom=True.",
         ),
     }
     if not evidence.is_limited:  # otherwise, what is outside torch takes nothing from the job

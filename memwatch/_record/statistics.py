@@ -32,6 +32,7 @@ DETAIL_STATISTICS = (
     Statistic("limit_bytes", "level", "What the memory fraction allows, if one is set."),
     Statistic("alloc_retries", "counter", "Allocations that had to empty the cache and try again."),
     Statistic("user_pool_requested_bytes", "level", "What live tensors in MemPools asked for."),
+    Statistic("committed_bytes", "level", "All that pools hold, and the recent peak outside them."),
 )
 STATISTICS = SNAPSHOT_STATISTICS + DETAIL_STATISTICS
 

@@ -75,22 +75,26 @@ def test_every_query_stays_readable_at_512_ranks(tmp_path):
             "exp_samples": [{"labels": "{}", "value": 1}],
         }
         for (_, legend), query in QUERIES.items()
-        if legend != "outside torch or other processes"
+        if legend not in ("outside torch or other processes", "memory pools")
     ]
     assert "SUCCESS" in check_queries(tmp_path, series, cases)
 
 
-def test_a_gpu_whose_pids_are_unknown_still_adds_up(tmp_path):
+@pytest.mark.parametrize("idle", [0, 12])
+def test_a_gpu_whose_pids_are_unknown_still_adds_up(tmp_path, idle):
     labels = '{UUID="g", process_uid="p"}'
     figures = {
         f"memwatch_process_up{labels}": 1,
         f"memwatch_allocated_bytes{labels}": 30,
         f"memwatch_reserved_bytes{labels}": 50,
+        f"memwatch_user_pool_bytes{labels}": 5 + idle,
+        f"memwatch_user_pool_requested_bytes{labels}": 5,
         'memwatch_gpu_unattributed_bytes{UUID="g"}': 15,
         'memwatch_gpu_used_bytes{UUID="g"}': 65,
         'memwatch_gpu_free_bytes{UUID="g"}': 35,
     }
-    parts = {"tensors": 30, "graph pools": 0, "cache": 20, "free": 35}
+    parts = {"tensors": 30, "graph pools": 0, "cache": 20 - idle, "free": 35}
+    parts |= {"memory pools": idle} if idle else {}
     parts["outside torch or other processes"] = 15
     cases = [
         {

@@ -47,6 +47,12 @@ def test_headroom_is_what_is_reserved_or_free_above_the_recent_peak(proc):
     assert host.unattributed_bytes == {GPU0.uuid: 0}
 
 
+def test_the_pools_of_a_job_of_an_earlier_release_are_no_headroom(proc):
+    pools = {"graph_pool_bytes": 60, "graph_pool_requested_bytes": 10, "user_pool_bytes": 30}
+    host = join([job(1, 1, **pools), job(2, 2, **pools, committed_bytes=250)])
+    assert column(host, "headroom_bytes") == [120, 150]
+
+
 def test_processes_in_containers_are_told_apart_though_each_is_pid_1(proc):
     proc.update({501: (1, 10), 502: (1, 20)})
     host = join([job(1, 20), job(1, 10)], ((501, 400), (502, 500)))

@@ -81,7 +81,32 @@ pause([stats["inactive_split_bytes.all.current"], torch.cuda.max_memory_allocate
     values = job.shows(inactive_split_bytes=split, alloc_retries_total=2, ooms_total=2)
     assert (values["user_pool_bytes"], values["graph_pool_bytes"]) == (64 * MiB, 80 * MiB)
     assert values["graph_pool_requested_bytes"] == 32 * MiB
-    assert values["headroom_bytes"] == pytest.approx(1024 * MiB - peak, abs=1)
+    assert values["user_pool_requested_bytes"] == 64 * MiB
+    assert values["headroom_bytes"] == pytest.approx((1024 - 64 - 80) * MiB - peak, abs=1)
+
+
+@pytest.mark.stand_in
+@pytest.mark.parametrize(
+    "inside", ["torch.cuda.graph(pool := torch.cuda.CUDAGraph())", "torch.cuda.use_mem_pool(pool)"]
+)
+def test_headroom_beside_an_idle_pool_is_what_can_be_allocated(python, inside):
+    code = f"""
+pool = torch.cuda.MemPool()
+with {inside}:
+    block(3500).zero_()
+for _ in range(2):
+    try:
+        pause(len(block(int(input()))))
+    except torch.OutOfMemoryError:
+        pause("refused")
+"""
+    job = Job(python, code)
+    eventually(lambda: job.shows(process_up=1).get("peak_allocated_bytes", 0) >= 3500 * MiB)
+    mib = int(job.shows(process_up=1)["headroom_bytes"]) // MiB // 2 * 2  # torch rounds up to 2 MiB
+    for request, answer in ((mib + 2, "refused"), (mib, mib * MiB)):
+        print(request, file=job.process.stdin, flush=True)
+        assert job.paused() == answer
+        job.resume()
 
 
 @pytest.mark.stand_in

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from memwatch._record.oom import read_report
 from tests import stand_in
@@ -50,6 +51,8 @@ def run(python, code, status=0, **variables):
         ("outputs_by_name", "leak", "outputs[*]"),
         ("kept_outputs", "leak", "outputs[*]"),
         ("graphs", "graph pools", "one shared pool"),
+        ("idle_pool", "memory pool", "use_on_oom=True"),
+        ("weights_in_a_pool", "too large", "The live tensors"),
     ],
 )
 def test_each_cause_gets_its_verdict(python, records, cuda, request, job, verdict, named):
@@ -84,6 +87,41 @@ def test_where_the_driver_does_not_say_whose_memory_it_is_the_verdict_says_so(py
     code = "import sys, torch; sys.modules['pynvml'] = None; torch.empty(1 << 29, device='cuda')"
     assert "The driver does not say" in python.run_code(code, status=1, MEMWATCH=1).stderr
     assert reports_in(records)[0].verdict == "unclear"
+
+
+@pytest.mark.stand_in
+def test_a_neighbour_that_has_gone_by_the_report_is_not_taken_for_the_jobs_own(python, records):
+    neighbour = python.start_code(
+        "import torch; kept = torch.empty(3 << 28, device='cuda'); print(); input()"
+    )
+    neighbour.stdout.readline()
+    code = f"""
+        import os, pynvml, torch
+        start = pynvml.nvmlInit
+        pynvml.nvmlInit = lambda: (os.remove("board/{neighbour.pid}"), start())
+        torch.empty(1, device="cuda")
+        torch.empty(1 << 29, device="cuda")
+    """
+    python.run_code(code, status=1, MEMWATCH=1)
+    (report,) = reports_in(records)
+    assert (report.verdict, report.parts["outside torch"]) == ("neighbour", stand_in.CONTEXT_BYTES)
+
+
+@pytest.mark.stand_in
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="torch has no such option")
+def test_a_request_that_torch_rejects_beforehand_is_counted_and_reported(python, records):
+    code = """
+        import torch, memwatch
+        for count in (1, 2):
+            try:
+                torch.empty(5 << 28, device="cuda")
+            except torch.OutOfMemoryError as error:
+                assert "preemptively rejected" in str(error)
+            assert memwatch.snapshot().ooms == count
+    """
+    python.run_code(code, MEMWATCH=1, PYTORCH_CUDA_ALLOC_CONF="throw_on_cudamalloc_oom:True")
+    report = reports_in(records)[0]
+    assert (report.verdict, report.requested_bytes) == ("too large", 5 << 30)
 
 
 @pytest.mark.stand_in

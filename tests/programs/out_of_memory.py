@@ -110,6 +110,20 @@ def graphs():
     block(12)
 
 
+def idle_pool():
+    pool = torch.cuda.MemPool()
+    with torch.cuda.use_mem_pool(pool):
+        block(56)
+    block(12)
+
+
+def weights_in_a_pool():
+    pool = torch.cuda.MemPool()
+    with torch.cuda.use_mem_pool(pool):
+        weights = block(56)
+    block(len(weights) / UNIT)
+
+
 def neighbour():
     code = f"import torch; kept = torch.empty({44 * UNIT // 4}, device='cuda'); print(); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}

@@ -41,6 +41,7 @@ struct Pairing {
 };
 thread_local Pairing allocated_pairing;
 thread_local Pairing reserved_pairing;
+thread_local bool oom_was_observed = false;
 
 int device_of_report(Pairing& pairing, int64_t bytes) noexcept {
   pairing.bytes = bytes;
@@ -110,6 +111,7 @@ void name_devices_by_trace() {
 
 void count_ooms() {
   native->attachOutOfMemoryObserver([](int64_t device, size_t size, size_t, size_t free_bytes) {
+    oom_was_observed = true;
     count_oom(device, size, free_bytes);
   });
 }
@@ -154,6 +156,16 @@ void count_oom(int device, size_t size, size_t free_bytes) {
   publisher::publish_now();
   timeline::write_now();
   ooms::note(device, size, free_bytes);
+}
+
+void count_oom_if_unobserved(size_t size) noexcept try {
+  if (std::exchange(oom_was_observed, false)) return;
+  size_t free_bytes = 0;
+  size_t capacity = 0;
+  C10_CUDA_CHECK(cudaMemGetInfo(&free_bytes, &capacity));
+  count_oom(c10::cuda::current_device(), size, free_bytes);
+} catch (const std::exception&) {
+  // The job must get torch's own error.
 }
 
 void start() {

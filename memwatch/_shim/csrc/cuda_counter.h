@@ -22,6 +22,10 @@ void need_addresses();
 // Call outside every allocator lock.
 void count_oom(int device, size_t size, size_t free_bytes);
 
+// Call for each OOM that the native allocator throws. Under throw_on_cudamalloc_oom it calls no
+// observer on the allocating thread.
+void count_oom_if_unobserved(size_t size) noexcept;
+
 extern std::atomic<bool> device_matters;
 void note_current_device();
 

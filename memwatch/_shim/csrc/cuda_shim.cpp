@@ -44,10 +44,13 @@ void before_allocating_raw(size_t size) {
 }
 
 template <class Allocate>
-[[gnu::always_inline]] inline auto from_native(Allocate allocate) {
+[[gnu::always_inline]] inline auto from_native(size_t size, Allocate allocate) try {
   counter::before_allocation();
   const lifetimes::InsideNative inside;
   return allocate();
+} catch (const c10::OutOfMemoryError&) {
+  counter::count_oom_if_unobserved(size);
+  throw;
 }
 
 // With caching off, the native allocator still serves pools: addresses in a graph must not move.
@@ -58,7 +61,7 @@ bool goes_to_the_driver(DeviceIndex device, cudaStream_t stream) {
 
 // One return, so that the block is made in place. It adds no frame: see docs/architecture.md.
 [[gnu::always_inline]] inline c10::DataPtr allocate_cached(size_t size) {
-  c10::DataPtr block = from_native([&] { return native->allocate(size); });
+  c10::DataPtr block = from_native(size, [&] { return native->allocate(size); });
   lifetimes::adopt(block);
   return block;
 }
@@ -100,7 +103,7 @@ void* Shim::raw_alloc(size_t size) {
     return raw_alloc_with_stream(size, c10::cuda::getCurrentCUDAStream());
   }
   before_allocating_raw(size);
-  return from_native([&] { return native_.raw_alloc(size); });
+  return from_native(size, [&] { return native_.raw_alloc(size); });
 }
 
 void* Shim::raw_alloc_with_stream(size_t size, cudaStream_t stream) {
@@ -109,7 +112,7 @@ void* Shim::raw_alloc_with_stream(size_t size, cudaStream_t stream) {
     const DeviceIndex device = c10::cuda::current_device();
     if (goes_to_the_driver(device, stream)) return direct::allocate(size, device, stream);
   }
-  return from_native([&] { return native_.raw_alloc_with_stream(size, stream); });
+  return from_native(size, [&] { return native_.raw_alloc_with_stream(size, stream); });
 }
 
 void Shim::raw_delete(void* block) { raw_deleter()(block); }
@@ -147,7 +150,8 @@ caching::ShareableHandle Shim::shareIpcHandle(void* block) {
 // The address is one in the native allocator's own segments, whatever the mode.
 c10::DataPtr Shim::allocateWithAddress(size_t size, void* address) {
   mode::is_direct();
-  c10::DataPtr block = from_native([&] { return native_.allocateWithAddress(size, address); });
+  c10::DataPtr block =
+      from_native(size, [&] { return native_.allocateWithAddress(size, address); });
   lifetimes::adopt(block);
   return block;
 }
@@ -268,7 +272,7 @@ void Shim::restoreExpandableSegment(DeviceIndex device, cudaStream_t stream, Mem
                                     HandleType type, const Ranges& mapped) {
   const MempoolId_t pool = pools::pool_of(device, handle).second;
   const c10::cuda::CUDAGuard on_device(device);  // the counter goes by the current device
-  from_native([&] {
+  from_native(size, [&] {
     native_.restoreExpandableSegment(device, stream, pool, is_small, address, size, page, type,
                                      mapped);
   });

@@ -77,6 +77,7 @@ void Ledger::add_pool(Owner owner, int64_t bytes, int64_t released_bytes) noexce
 
 void Ledger::add_pool_request(Owner owner, int64_t bytes) noexcept {
   std::lock_guard guard(lock_);
+  requested_in_pools_ += bytes;
   if (owner == Owner::kGraph) graph_pool_requested_bytes_ += bytes;
   if (owner == Owner::kUser) user_pool_requested_bytes_ += bytes;
 }
@@ -135,13 +136,15 @@ void Ledger::restart_window(WindowId id) noexcept {
   if (const auto window = find(id); window != windows_.end()) window->extremes = running_;
 }
 
-Extremes Ledger::end_tick(Figures& figures, Details& details, std::vector<Balance>& balances) {
+Tick Ledger::end_tick(Figures& figures, Details& details, std::vector<Balance>& balances) {
   std::lock_guard guard(lock_);
   if (is_charging) balances = charges_.balances(now_.allocated);
   settle();
   figures = figures_of(find(kLifetimeWindow));
   fill_details(details);
-  return std::exchange(find(kTickWindow)->extremes, running_);
+  return {std::exchange(find(kTickWindow)->extremes, running_),
+          std::exchange(ticks_peak_outside_pools_, now_.allocated - requested_in_pools_),
+          graph_pool_bytes_ + user_pool_bytes_ + unknown_pool_bytes_};
 }
 
 void Ledger::read_all(Figures& figures, Details& details, Floors::Table& floors) noexcept {
@@ -196,6 +199,8 @@ void Ledger::announce_if_used() noexcept {
 
 inline void Ledger::levels_have_changed() noexcept {
   running_.widen_to(Extremes::at(now_));
+  ticks_peak_outside_pools_ =
+      std::max(ticks_peak_outside_pools_, now_.allocated - requested_in_pools_);
   if (now_.reserved > 0) is_used_.store(true, std::memory_order_relaxed);
   constexpr auto relaxed = std::memory_order_relaxed;
   if ((events::is_on.load(relaxed) || nvtx::is_on.load(relaxed)) && is_used()) announce();

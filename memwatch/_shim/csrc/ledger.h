@@ -36,6 +36,13 @@ struct Extremes {
   void widen_to(const Extremes& other) noexcept;
 };
 
+// The stretch since the record was last written.
+struct Tick {
+  Extremes extremes;
+  int64_t peak_outside_pools;
+  int64_t pool_bytes;  // at its end
+};
+
 // Whose a private pool is. One that is older than the shim may be anyone's.
 enum class Owner { kGraph, kUser, kAnyone };
 
@@ -73,8 +80,8 @@ class alignas(64) Ledger {
   WindowId open_window(Figures& at_start);
   Figures close_window(WindowId id) noexcept;
   void restart_window(WindowId id) noexcept;
-  // Gives the lifetime's figures, all details but the recent ones, and the tick's extremes.
-  Extremes end_tick(Figures& figures, Details& details, std::vector<Balance>& balances);
+  // Gives the lifetime's figures, and all details but the recent ones.
+  Tick end_tick(Figures& figures, Details& details, std::vector<Balance>& balances);
 
   // The same figures and details, with the floors, and without ending the tick.
   void read_all(Figures& figures, Details& details, Floors::Table& floors) noexcept;
@@ -117,6 +124,8 @@ class alignas(64) Ledger {
   Levels now_;
   Extremes running_;
   Levels cached_;
+  int64_t requested_in_pools_ = 0;
+  int64_t ticks_peak_outside_pools_ = 0;
   int64_t allocations_ = 0;
   int64_t ooms_ = 0;
   int64_t graph_pool_bytes_ = 0;

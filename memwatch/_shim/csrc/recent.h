@@ -14,7 +14,10 @@ class Recent {
   using Clock = std::chrono::steady_clock;
 
   // A stretch counts until a minute after its end.
-  void add(Clock::time_point end, const Extremes& stretch) {
+  void add(Clock::time_point end, const Tick& tick) {
+    const Extremes& stretch = tick.extremes;
+    peak_outside_pools_.add(end, tick.peak_outside_pools);
+    pool_bytes_ = tick.pool_bytes;
     peak_allocated_.add(end, stretch.peak.allocated);
     peak_reserved_.add(end, stretch.peak.reserved);
     floor_allocated_.add(end, stretch.floor_allocated);
@@ -25,6 +28,7 @@ class Recent {
     details.recent_peak_allocated_bytes = peak_allocated_.best();
     details.recent_peak_reserved_bytes = peak_reserved_.best();
     details.recent_floor_allocated_bytes = floor_allocated_.best();
+    details.committed_bytes = peak_outside_pools_.best() + pool_bytes_;
   }
 
  private:
@@ -46,6 +50,8 @@ class Recent {
   Sliding<std::greater<>> peak_allocated_;
   Sliding<std::greater<>> peak_reserved_;
   Sliding<std::less<>> floor_allocated_;
+  Sliding<std::greater<>> peak_outside_pools_;
+  int64_t pool_bytes_ = 0;
 };
 
 }  // namespace memwatch

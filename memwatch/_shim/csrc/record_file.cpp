@@ -113,7 +113,8 @@ const char* RecordFile::write(Occasion occasion) noexcept try {
     Figures figures;
     Details details;
     std::vector<Balance> balances;
-    const Extremes tick = ledger.end_tick(figures, details, balances);
+    const Tick tick = ledger.end_tick(figures, details, balances);
+    const Extremes& seen = tick.extremes;
     recent.add(Recent::Clock::now(), tick);
     recent.fill(details);
     frame.add(figures);
@@ -125,7 +126,7 @@ const char* RecordFile::write(Occasion occasion) noexcept try {
     if (occasion == kFirst) history.write_all(file_, history_offset(1 + position));
     history.add(
         unix_seconds,
-        {tick.floor_allocated, tick.peak.allocated, tick.peak.reserved, figures.graph_pool_bytes},
+        {seen.floor_allocated, seen.peak.allocated, seen.peak.reserved, figures.graph_pool_bytes},
         occasion != kTick, file_, history_offset(1 + position));
   }
   write_host(unix_seconds, occasion);
