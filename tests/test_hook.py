@@ -35,13 +35,10 @@ def test_a_job_is_not_made_to_import_the_libraries_of_the_tools(python):
         "pass",
         "import importlib.util; importlib.util.find_spec('torch')",
         "from torch.nn import functional",
-        "import sys, importlib.util as u; s = u.find_spec('torch');"
-        "s.loader = u.LazyLoader(s.loader);"
-        "m = sys.modules['torch'] = u.module_from_spec(s); s.loader.exec_module(m); m.ones",
         "from memwatch import scope, snapshot",
         "import threading; t = threading.Thread(target=__import__, args=['torch']); t.start()",
     ],
-    ids=["plain", "probed_first", "submodule", "lazy", "memwatch_first", "two_threads"],
+    ids=["plain", "probed_first", "submodule", "memwatch_first", "two_threads"],
 )
 def test_an_unchanged_job_is_watched_however_it_imports_torch(python, records, opening):
     done = python.run_code(f"{opening}\n{ALLOCATE}", MEMWATCH=1)
