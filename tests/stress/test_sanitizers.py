@@ -33,7 +33,8 @@ def test_a_sanitizer_finds_a_planted_fault_and_none_in_the_shim(
 ):
     flag, runtime, planted, complaint = SANITIZERS[name]
     compiler = toolchain.find_compiler()
-    flags = [flag, "-fno-sanitize=vptr", "-g1"]
+    # Bound to its own templates: in another library's copy, a shared_ptr's count goes unseen.
+    flags = [flag, "-fno-sanitize=vptr", "-g1", "-Wl,-Bsymbolic-functions"]
     cache = {"MEMWATCH_CACHE_DIR": stand_in.BUILD_DIR / name}
     hammer = build_hammer(tmp_path, *flags)
     monkeypatch.setenv("CXX", shlex.join(compiler + flags))
