@@ -26,7 +26,7 @@ lint: $(VENV)/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/mypy --strict grafana/*.py
-	$(BIN)/clang-format --dry-run --Werror memwatch/_shim/csrc/* tests/*/*.h tests/*/*.cpp benchmarks/*.cpp
+	$(BIN)/clang-format --dry-run --Werror $$(find memwatch tests benchmarks -name node_modules -prune -o \( -name '*.h' -o -name '*.cpp' \) -print)
 	$(BIN)/memwatch build --strict
 
 benchmark: $(VENV)/installed-gpu

@@ -1,4 +1,4 @@
-"""MEMWATCH_LISTEN: says which server a job wants. csrc/listener.cpp finds or starts it.
+"""MEMWATCH_LISTEN: says which server a job wants. csrc/record/listener.cpp finds or starts it.
 
 The server owns a Unix socket named after the port and the folder, and each rank stays connected to
 that. Whoever finds it unowned starts the server, also after a server has been killed.

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from memwatch._record.statistics import UNKNOWN
 
-# As in csrc/history.h.
+# As in csrc/record/history.h.
 _SAMPLE = struct.Struct("<II4q")  # checksum, time, values
 _SECONDS = 900
 _MINUTES = 1500

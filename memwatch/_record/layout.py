@@ -19,7 +19,7 @@ _KNOWN = frozenset(STATISTIC_NAMES)
 
 MAGIC = b"MEMWATCH"
 _PREAMBLE = struct.Struct("<8sII")  # magic, version, length of the description
-_FRAME_HEAD = struct.Struct("<IIq")  # checksum, flags, time in ns; csrc/record_file.cpp writes it
+_FRAME_HEAD = struct.Struct("<IIq")  # checksum, flags, time in ns, as in csrc/record/
 _CACHING_IS_OFF = 1
 _HAS_MODULES = 2
 _HAS_EXITED = 4

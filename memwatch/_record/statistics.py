@@ -39,7 +39,7 @@ STATISTICS = SNAPSHOT_STATISTICS + DETAIL_STATISTICS
 SNAPSHOT_NAMES = tuple(statistic.name for statistic in SNAPSHOT_STATISTICS)
 STATISTIC_NAMES = tuple(statistic.name for statistic in STATISTICS)
 
-# What memory can be charged to, in the order of csrc/labels.h.
+# What memory can be charged to, in the order of csrc/core/labels.h.
 PHASES = ("", "forward", "backward", "optimizer", "scope", "graph")
 
 # Stands for a figure that cannot be known, wherever figures are plain integers.

@@ -1,4 +1,4 @@
-"""The bridge to csrc/api_files.cpp: files that take none of the job's descriptors."""
+"""The bridge to csrc/api/files.cpp: files that take none of the job's descriptors."""
 
 import ctypes
 import os

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from memwatch._record.statistics import STATISTIC_NAMES, UNKNOWN
 from memwatch._shim.calling import check, declare
 
-# As in csrc/floors.h.
+# As in csrc/core/floors.h.
 _SCALES = 7
 _FLOORS_KEPT = 64
 
@@ -28,7 +28,7 @@ _Reporter = ctypes.CFUNCTYPE(None)
 
 
 class Block(NamedTuple):
-    """As in csrc/watch.h."""
+    """As in csrc/diagnostics/watch.h."""
 
     address: int  # 0 once it has been freed
     size_bytes: int
@@ -69,7 +69,7 @@ class Inspecting:
         self._reporters: list[object] = []
 
     def set_origin_paths(self, *kinds: Iterable[str]) -> None:
-        """The libraries with torch first, the exceptions, and the compilers; see csrc/origins.h."""
+        """The libraries, the exceptions and the compilers: see csrc/diagnostics/origins.h."""
         texts = (os.fsencode("\n".join(kind)) for kind in kinds)
         version = None if sys.abiflags else sys.version_info[:2]  # as of a debug build
         layout = (c_int64 * 5)(*_FRAME_LAYOUTS.get(version, [-1]))

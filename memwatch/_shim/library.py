@@ -20,7 +20,7 @@ from memwatch._shim.inspecting import Inspecting
 from memwatch._shim.nodes import NodeReader
 from memwatch._shim.tracing import Tracing
 
-# As in csrc/ledger.h.
+# As in csrc/core/ledger.h.
 CPU = -1
 MAX_CUDA_DEVICES = 128
 SNAPSHOT_WINDOW = 1
@@ -162,7 +162,7 @@ class Library:
     def listen(
         self, name: str, command: Sequence[str], environ: Mapping[str, str], has_record: bool
     ) -> None:
-        """See csrc/listener.h."""
+        """See csrc/record/listener.h."""
         lists = _c_strings(command), _c_strings(map("=".join, environ.items()))
         check(self._without_gil.memwatch_listen(os.fsencode(name), *lists, has_record))
 

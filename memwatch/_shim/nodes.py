@@ -1,4 +1,4 @@
-"""The bridge to the shim's reader of autograd's nodes: csrc/api_nodes.cpp. A node is an address."""
+"""The bridge to the shim's reader of autograd's nodes: csrc/api/nodes.cpp. A node is an address."""
 
 import ctypes
 from ctypes import c_char_p, c_uint32, c_uint64, c_void_p, py_object

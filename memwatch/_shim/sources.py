@@ -28,8 +28,8 @@ def generated_files() -> dict[str, str]:
         figures += f"struct {struct} {{\n{members}}};\n"
     figures += "}\n"
     # One translation unit, because nearly all of the build's time goes on torch's headers.
-    names = sorted(path.name for path in SOURCE_DIR.glob("*.cpp"))
-    wanted = [name for name in names if torch_has_cuda() or not name.startswith("cuda_")]
+    names = sorted(path.relative_to(SOURCE_DIR) for path in SOURCE_DIR.rglob("*.cpp"))
+    wanted = [name for name in names if torch_has_cuda() or "cuda" not in name.parts]
     return {"figures.h": figures, "shim.cpp": "".join(f'#include "{name}"\n' for name in wanted)}
 
 
@@ -50,6 +50,6 @@ def library_name() -> str:
     )
     digest = hashlib.sha256(repr(facts).encode())
     recipe = [SOURCE_DIR.parent / name for name in ("interface.py", "toolchain.py")]
-    for path in sorted(SOURCE_DIR.iterdir()) + recipe:
+    for path in sorted(SOURCE_DIR.rglob("*.*")) + recipe:
         digest.update(path.read_bytes())
     return f"shim-torch{torch.__version__.partition('+')[0]}-{digest.hexdigest()[:16]}.so"

@@ -1,4 +1,4 @@
-"""The bridge to the shim's spans, charges and timelines: csrc/api_tracing.cpp."""
+"""The bridge to the shim's spans, charges and timelines: csrc/api/tracing.cpp."""
 
 import ctypes
 import os
@@ -21,7 +21,7 @@ from pathlib import Path
 from memwatch._record.statistics import PHASES, SNAPSHOT_STATISTICS
 from memwatch._shim.calling import Figures, check, declare
 
-# As in csrc/labels.h and csrc/perfetto.cpp.
+# As in csrc/core/labels.h and csrc/timeline/perfetto.cpp.
 NO_MODULE = 0
 GRAPH_CAPTURE = 1
 _MAX_LABEL_BYTES = 200

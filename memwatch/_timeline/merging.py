@@ -17,7 +17,7 @@ from memwatch._record.reader import open_plain_file
 SUFFIX = ".pftrace"
 
 _VERSION = b"1"
-_FORMAT = b"memwatch timeline, format "  # csrc/perfetto.cpp ends a file's first packet with this
+_FORMAT = b"memwatch timeline, format "  # the shim ends a file's first packet with this
 _PACKET = 0x0A
 # A packet with no content, which only a merged file begins with.
 _MERGED = bytes([_PACKET, 0])

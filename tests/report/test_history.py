@@ -50,7 +50,7 @@ def test_the_rings_keep_15_minutes_of_seconds_and_25_hours_of_minutes(python, re
     (tmp_path / "fill.cpp").write_text("""
         #include <algorithm>
         #include <utility>
-        #include "history.h"
+        #include "record/history.h"
         int main(int, char** arguments) {
           const memwatch::OwnFile file(open(arguments[1], O_RDWR | O_CREAT, 0644));
           memwatch::History history;

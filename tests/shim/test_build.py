@@ -132,7 +132,7 @@ def test_another_torch_or_another_source_has_another_name(monkeypatch, tmp_path)
     copy = shutil.copytree(sources.SOURCE_DIR.parent, tmp_path / "shim") / "csrc"
     monkeypatch.setattr(sources, "SOURCE_DIR", copy)
     assert sources.library_name() in names
-    (copy / "ledger.h").write_text("// changed")
+    (copy / "core/ledger.h").write_text("// changed")
     names.add(sources.library_name())
     monkeypatch.setattr(torch.version, "git_version", "rebuilt")
     names.add(sources.library_name())

@@ -1,0 +1,50 @@
+// Knows which allocations torch is routing to a pool, and whether a graph is being captured.
+//
+// Routing does not imply a capture: MemPool and Inductor's warm-up use it too.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <vector>
+
+#include "torch/cuda/native.h"
+
+namespace memwatch::cuda::captures {
+
+using Filter = std::function<bool(cudaStream_t)>;
+
+// Returns whether this routing announces a capture. If so, every Pass has ended by then.
+bool begin_routing(const PoolKey& pool, const Filter& filter);
+// Undoes that, where the native allocator has refused the routing.
+void cancel_routing(const PoolKey& pool, bool announced_capture);
+// Returns false if the routing was ended already, as that of a failed capture.
+bool end_routing(const PoolKey& pool);
+
+bool is_routed(DeviceIndex device, cudaStream_t stream);
+bool has_routing(DeviceIndex device);
+
+// The pool of the capture that began on `stream`, if that is still under way.
+std::optional<PoolKey> capture_begun_on(cudaStream_t stream);
+
+struct Finished {
+  PoolKey pool;
+  cudaStream_t stream;
+  // Some versions of torch never end the routing of a failed capture. The caller must.
+  bool left_routing;
+};
+std::vector<Finished> take_finished();
+
+// Leave to give memory back to the driver. It is refused during a capture on any device, and a
+// capture that is about to begin waits for it to end.
+class Pass {
+ public:
+  Pass();
+  Pass(const Pass&) = delete;
+  ~Pass();
+  explicit operator bool() const { return granted_; }
+
+ private:
+  bool granted_;
+};
+
+}  // namespace memwatch::cuda::captures

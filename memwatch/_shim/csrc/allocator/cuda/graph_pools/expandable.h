@@ -1,0 +1,31 @@
+// When a dead pool of expandable segments can be released while some of its blocks are live.
+//
+// torch counts a pool up for each mapping and down for each unmapping, and destroys it at zero. One
+// mapping with a live block in its middle takes several unmappings, so torch then asserts, or
+// destroys the pool under that block. A partial release must never bring that about.
+#pragma once
+
+#include <cstdint>
+#include <limits>
+
+#include "torch/cuda/native.h"
+
+namespace memwatch::cuda::expandable {
+
+class Account {
+ public:
+  void mapped() { ++balance_; }
+  void unmapped() { --balance_; }
+  bool is_in_use() const { return balance_ > 0; }
+
+  // Reads the native allocator's snapshot, so call it on a copy, outside every lock.
+  bool allows_release(const PoolKey& pool, int64_t live_blocks);
+  void keep_verdict_of(const Account& copy);
+
+ private:
+  int64_t balance_ = 0;
+  bool is_safe_ = false;
+  int64_t live_blocks_when_refused_ = std::numeric_limits<int64_t>::max();
+};
+
+}  // namespace memwatch::cuda::expandable

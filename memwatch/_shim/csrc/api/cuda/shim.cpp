@@ -1,0 +1,282 @@
+#include "api/cuda/shim.h"
+
+#include <c10/cuda/CUDAFunctions.h>
+#include <c10/cuda/CUDAGuard.h>
+
+#include "allocator/cuda/captures.h"
+#include "allocator/cuda/counting/counter.h"
+#include "allocator/cuda/counting/lifetimes.h"
+#include "allocator/cuda/counting/sampler.h"
+#include "allocator/cuda/graph_pools/parked_stats.h"
+#include "allocator/cuda/graph_pools/pools.h"
+#include "allocator/cuda/graph_pools/retention.h"
+#include "allocator/cuda/graph_pools/workspaces.h"
+#include "allocator/cuda/mode.h"
+#include "allocator/cuda/uncached/direct.h"
+#include "allocator/cuda/uncached/direct_stats.h"
+#include "allocator/cuda/uncached/limit.h"
+#include "core/ledger.h"
+#include "timeline/cuda/timing.h"
+
+namespace memwatch::cuda {
+namespace {
+
+[[gnu::noinline]] void note_origin(size_t size, const void* caller) {
+  if (workspaces::excuse_all()) {
+    ledger_of(c10::cuda::current_device()).with_watch([](Watch& watch) { watch.settle(); });
+  }
+  origins::note(size);
+  origins::current.is_excused |= workspaces::are_allocated_by(caller);
+}
+
+// Inlined, so that the return address is in the allocator's caller.
+[[gnu::always_inline]] inline void before_allocating(size_t size) {
+  if (origins::are_wanted.load(std::memory_order_relaxed)) {
+    note_origin(size, __builtin_return_address(0));
+  }
+}
+
+void before_allocating_raw(size_t size) {
+  before_allocating(size);
+  if (events::is_on.load(std::memory_order_relaxed) && size != 0) {
+    timing::device_last_allocated_on = c10::cuda::current_device();
+  }
+}
+
+template <class Allocate>
+[[gnu::always_inline]] inline auto from_native(size_t size, Allocate allocate) try {
+  counter::before_allocation();
+  const lifetimes::InsideNative inside;
+  return allocate();
+} catch (const c10::OutOfMemoryError&) {
+  counter::count_oom_if_unobserved(size);
+  throw;
+}
+
+// With caching off, the native allocator still serves pools: addresses in a graph must not move.
+bool goes_to_the_driver(DeviceIndex device, cudaStream_t stream) {
+  lifetimes::give_back_what_is_due();
+  return !captures::is_routed(device, stream);
+}
+
+// One return, so that the block is made in place. It adds no frame: see docs/architecture.md.
+[[gnu::always_inline]] inline c10::DataPtr allocate_cached(size_t size) {
+  c10::DataPtr block = from_native(size, [&] { return native->allocate(size); });
+  lifetimes::adopt(block);
+  return block;
+}
+
+[[gnu::noinline]] c10::DataPtr allocate_uncached(size_t size) {
+  const auto stream = c10::cuda::getCurrentCUDAStream();
+  if (!goes_to_the_driver(stream.device_index(), stream)) return allocate_cached(size);
+  void* const block = direct::allocate(size, stream.device_index(), stream);
+  return {block, block, lifetimes::free_block, stream.device()};
+}
+
+// For calls that name a pool but no device.
+MempoolId_t pool_on_any_device(MempoolId_t handle) {
+  if (handle == kNoPool || !native->initialized()) return handle;
+  for (DeviceIndex device = 0; device < c10::cuda::device_count(); ++device) {
+    if (const auto pool = pools::pool_of(device, handle).second; pool != handle) return pool;
+  }
+  return handle;
+}
+
+}  // namespace
+
+void Shim::init(int device_count) {
+  native_.init(device_count);
+  counter::devices_are_ready();
+}
+
+[[gnu::hot, gnu::flatten]] c10::DataPtr Shim::allocate(size_t size) {
+  before_allocating(size);
+  c10::DataPtr block = mode::is_direct() ? allocate_uncached(size) : allocate_cached(size);
+  if (events::is_on.load(std::memory_order_relaxed) && size != 0) {
+    timing::device_last_allocated_on = block.device().index();
+  }
+  return block;
+}
+
+void* Shim::raw_alloc(size_t size) {
+  if (size != 0 && mode::is_direct()) {
+    return raw_alloc_with_stream(size, c10::cuda::getCurrentCUDAStream());
+  }
+  before_allocating_raw(size);
+  return from_native(size, [&] { return native_.raw_alloc(size); });
+}
+
+void* Shim::raw_alloc_with_stream(size_t size, cudaStream_t stream) {
+  before_allocating_raw(size);
+  if (size != 0 && mode::is_direct()) {
+    const DeviceIndex device = c10::cuda::current_device();
+    if (goes_to_the_driver(device, stream)) return direct::allocate(size, device, stream);
+  }
+  return from_native(size, [&] { return native_.raw_alloc_with_stream(size, stream); });
+}
+
+void Shim::raw_delete(void* block) { raw_deleter()(block); }
+
+c10::DeleterFnPtr Shim::raw_deleter() const {
+  mode::is_direct();
+  return mode::wraps_deleters ? lifetimes::free_block : mode::native_deleter;
+}
+
+void Shim::recordStream(const c10::DataPtr& block, c10::cuda::CUDAStream stream) {
+  if (block.get_deleter() != lifetimes::free_block) return native_.recordStream(block, stream);
+  if (direct::record_stream(block.get(), stream)) return;
+  if (pools::are_followed && is_external(stream)) retention::never_park(block.get());
+  // The native allocator silently ignores a block with any deleter but its own. With no context,
+  // this stand-in frees nothing.
+  native_.recordStream({block.get(), nullptr, mode::native_deleter, block.device()}, stream);
+}
+
+void* Shim::getBaseAllocation(void* block, size_t* size) {
+  const auto direct_size = direct::size_of(block);
+  if (!direct_size) return native_.getBaseAllocation(block, size);
+  if (size != nullptr) *size = *direct_size;
+  return block;
+}
+
+caching::ShareableHandle Shim::shareIpcHandle(void* block) {
+  if (!direct::size_of(block)) return native_.shareIpcHandle(block);
+  // A bare handle, without torch's private prefix, is a form that every version of torch opens.
+  cudaIpcMemHandle_t handle;
+  C10_CUDA_CHECK(cudaIpcGetMemHandle(&handle, block));
+  return {0, std::string(handle.reserved, sizeof handle.reserved)};
+}
+
+#ifdef MEMWATCH_HAS_allocateWithAddress
+// The address is one in the native allocator's own segments, whatever the mode.
+c10::DataPtr Shim::allocateWithAddress(size_t size, void* address) {
+  mode::is_direct();
+  c10::DataPtr block =
+      from_native(size, [&] { return native_.allocateWithAddress(size, address); });
+  lifetimes::adopt(block);
+  return block;
+}
+#endif
+
+#ifdef MEMWATCH_HAS_annotateMemory
+void Shim::annotateMemory(const void* block, const std::string& metadata) {
+  if (!direct::size_of(block)) native_.annotateMemory(block, metadata);
+}
+#endif
+
+#ifdef MEMWATCH_HAS_allocation_stream_info
+// With no answer, torch copies at once where it would have put the copy off.
+std::optional<c10::AllocationStreamInfo> Shim::allocation_stream_info(const void* block) const {
+  return direct::size_of(block) ? std::nullopt : native_.allocation_stream_info(block);
+}
+#endif
+
+void Shim::enable(bool value) { mode::set_enabled(value); }
+bool Shim::isEnabled() const { return mode::is_enabled(); }
+double Shim::getMemoryFraction(DeviceIndex device) { return limit::fraction(device); }
+
+void Shim::setMemoryFraction(double fraction, DeviceIndex device) {
+  limit::set_fraction(device, fraction);
+}
+
+void Shim::attachOutOfMemoryObserver(caching::OutOfMemoryObserver observer) {
+  native_.attachOutOfMemoryObserver(observer);
+  limit::add_observer(std::move(observer));
+}
+
+void Shim::emptyCache(MempoolId_t handle) {
+  lifetimes::catch_up();
+  native_.emptyCache(pool_on_any_device(handle));
+}
+
+caching::DeviceStats Shim::getDeviceStats(DeviceIndex device) {
+  caching::DeviceStats stats = native_.getDeviceStats(device);
+  if (pools::are_followed) parked_stats::take_from(stats, device);
+  direct_stats::add_to(stats, device);
+  return stats;
+}
+
+void Shim::resetAccumulatedStats(DeviceIndex device) {
+  sampler::reset_accumulated(device);
+  direct_stats::reset_accumulated(device);
+}
+
+void Shim::resetPeakStats(DeviceIndex device) {
+  native_.resetPeakStats(device);
+  direct_stats::reset_peaks(device);
+}
+
+caching::SnapshotInfo Shim::snapshot(MempoolId_t handle MEMWATCH_SINCE_2_11(bool include_traces)) {
+  caching::SnapshotInfo info =
+      native_.snapshot(pool_on_any_device(handle) MEMWATCH_SINCE_2_11(include_traces));
+  if (pools::are_followed) parked_stats::take_from(info.segments);
+  for (auto& segment : info.segments) {
+    MempoolId_t& pool = segment.owner_private_pool_id;
+    if (pool != kNoPool) pool = pools::handle_of(segment.device, pool);
+  }
+  if (handle == kNoPool) direct::append_segments(info.segments);
+  return info;
+}
+
+void Shim::beginAllocateToPool(DeviceIndex device, MempoolId_t handle,
+                               std::function<bool(cudaStream_t)> filter) {
+  const PoolKey pool = pools::pool_of(device, handle);
+  if (workspaces::holds_a_block_in(pool) || pools::is_kept_for_a_claim(pool)) {
+    pools::move_handle_on({device, handle});
+  }
+  lifetimes::begin_routing(pools::pool_of(device, handle), std::move(filter));
+}
+
+void Shim::endAllocateToPool(DeviceIndex device, MempoolId_t handle) {
+  if (origins::are_wanted) workspaces::excuse_all();  // before a reset can clear them unseen
+  lifetimes::end_routing(pools::pool_of(device, handle));
+}
+
+void Shim::createOrIncrefPool(DeviceIndex device, MempoolId_t handle, PoolAllocator allocator) {
+  const PoolKey pool = pools::pool_of(device, handle);
+  native_.createOrIncrefPool(device, pool.second, std::move(allocator));
+  pools::reference_taken(pool, /*by_mem_pool=*/true);
+}
+
+void Shim::releasePool(DeviceIndex device, MempoolId_t handle) {
+  lifetimes::release_reference(pools::pool_of(device, handle));
+}
+
+int Shim::getPoolUseCount(DeviceIndex device, MempoolId_t handle) {
+  return native_.getPoolUseCount(device, pools::pool_of(device, handle).second);
+}
+
+bool Shim::checkPoolLiveAllocations(DeviceIndex device, MempoolId_t handle,
+                                    const std::unordered_set<void*>& expected) {
+  const PoolKey pool = pools::pool_of(device, handle);
+  retention::unpark(pool);
+  return native_.checkPoolLiveAllocations(device, pool.second, expected);
+}
+
+std::shared_ptr<caching::AllocatorState> Shim::getCheckpointState(DeviceIndex device,
+                                                                  MempoolId_t handle) {
+  const PoolKey pool = pools::pool_of(device, handle);
+  pools::never_release(pool);
+  return native_.getCheckpointState(device, pool.second);
+}
+
+caching::CheckpointDelta Shim::setCheckpointPoolState(
+    DeviceIndex device, std::shared_ptr<caching::AllocatorState> state) {
+  caching::CheckpointDelta delta = native_.setCheckpointPoolState(device, std::move(state));
+  for (c10::DataPtr& block : delta.dataptrs_allocd) lifetimes::adopt(block);
+  return delta;
+}
+
+#ifdef MEMWATCH_HAS_restoreExpandableSegment
+void Shim::restoreExpandableSegment(DeviceIndex device, cudaStream_t stream, MempoolId_t handle,
+                                    bool is_small, size_t address, size_t size, size_t page,
+                                    HandleType type, const Ranges& mapped) {
+  const MempoolId_t pool = pools::pool_of(device, handle).second;
+  const c10::cuda::CUDAGuard on_device(device);  // the counter goes by the current device
+  from_native(size, [&] {
+    native_.restoreExpandableSegment(device, stream, pool, is_small, address, size, page, type,
+                                     mapped);
+  });
+}
+#endif
+
+}  // namespace memwatch::cuda

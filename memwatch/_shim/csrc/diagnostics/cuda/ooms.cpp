@@ -1,0 +1,146 @@
+#include "diagnostics/cuda/ooms.h"
+
+#include <dlfcn.h>
+#include <execinfo.h>
+
+#include <atomic>
+#include <chrono>
+#include <cstring>
+#include <future>
+#include <mutex>
+#include <optional>
+
+#include "base/python.h"
+#include "base/threads.h"
+#include "core/ledger.h"
+#include "timeline/autograd_spans.h"
+
+namespace memwatch::cuda::ooms {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// A job that catches OOMs in a loop pays for one report, and then for ever fewer.
+constexpr std::chrono::seconds kFirstPause(30), kLongestPause(3600);
+// The job must not go on while the search holds its tensors, so it waits for as long as the
+// reporter is getting on. That may be stuck behind a thread that holds the GIL and wants a lock
+// that the one with the OOM holds, or on a file system that hangs.
+constexpr std::chrono::seconds kLongestStall(3), kLongestWait(30);
+constexpr std::chrono::milliseconds kLeastWork(30);  // more than asking for the GIL in vain takes
+
+struct State {
+  SpinLock lock;
+  Reporter reporter = nullptr;
+  std::optional<Facts> reported, unreported;
+  Clock::time_point next_report;
+  std::chrono::seconds pause = kFirstPause;
+  std::atomic<int> waiting{0};
+};
+State& state = *new State;
+
+std::chrono::nanoseconds time_on(clockid_t clock) {
+  timespec time{};
+  clock_gettime(clock, &time);
+  return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
+}
+
+// A convolution tries cuDNN's workspaces from the largest down, and catches the OOMs itself. Its
+// tensors come through functions named for empty or resize, and its workspaces do not.
+bool is_for_a_convolutions_workspace() noexcept {
+  void* frames[48];
+  const int count = backtrace(frames, std::size(frames));
+  for (int i = 0; i < count; ++i) {
+    Dl_info found;
+    if (dladdr(frames[i], &found) == 0 || found.dli_sname == nullptr) continue;
+    const auto has = [&](const char* word) {
+      return std::strstr(found.dli_sname, word) != nullptr;
+    };
+    if (has("empty") || has("resize")) return false;
+    if (has("convolution")) return true;
+  }
+  return false;
+}
+
+bool is_report_due() noexcept {
+  std::lock_guard guard(state.lock);
+  return Clock::now() >= state.next_report;
+}
+
+// On a thread of its own, where none of the job's modes, tracers or signal handlers apply.
+void report(Reporter reporter) {
+  struct Progress {
+    std::promise<clockid_t> clock;
+    std::promise<void> end;
+  };
+  const auto progress = std::make_shared<Progress>();
+  struct Waiting {
+    Waiting() { ++state.waiting; }
+    ~Waiting() { --state.waiting; }
+  } const waiting;
+  try {
+    threads::start([=] {
+      clockid_t clock = CLOCK_THREAD_CPUTIME_ID;
+      pthread_getcpuclockid(pthread_self(), &clock);
+      progress->clock.set_value(clock);
+      reporter();
+      progress->end.set_value();
+    });
+  } catch (const std::system_error&) {
+    return;
+  }
+  void* const python = holds_the_gil() ? PyEval_SaveThread() : nullptr;
+  const clockid_t clock = progress->clock.get_future().get();
+  const auto end = progress->end.get_future();
+  const auto deadline = Clock::now() + kLongestWait;
+  for (std::chrono::nanoseconds worked{};
+       end.wait_for(kLongestStall) != std::future_status::ready;) {
+    const auto earlier = std::exchange(worked, time_on(clock));
+    if (worked - earlier < kLeastWork || Clock::now() > deadline) break;
+  }
+  if (python != nullptr) PyEval_RestoreThread(python);
+}
+
+}  // namespace
+
+void set_reporter(Reporter reporter) noexcept {
+  std::lock_guard guard(state.lock);
+  state.reporter = reporter;
+}
+
+void note(int device, size_t requested_bytes, size_t free_bytes) {
+  Facts facts;
+  facts.device = device;
+  facts.requested_bytes = requested_bytes;
+  facts.free_bytes = free_bytes;
+  facts.unix_ns =
+      std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
+  facts.thread = pthread_self();
+  facts.is_in_backward = autograd::is_in_backward();
+  facts.is_likely_retried = is_report_due() && is_for_a_convolutions_workspace();  // which is slow
+  ledger_of(device).read_all(facts.figures, facts.details, facts.floors);
+  Reporter reporter = nullptr;
+  {
+    std::lock_guard guard(state.lock);
+    if (state.reporter == nullptr || facts.is_likely_retried || Clock::now() < state.next_report) {
+      state.unreported = facts;
+      return;
+    }
+    reporter = state.reporter;
+    state.reported = facts;
+    state.unreported.reset();
+    state.next_report = Clock::now() + state.pause;
+    state.pause = std::min(2 * state.pause, kLongestPause);
+  }
+  report(reporter);
+}
+
+bool is_waiting() noexcept { return state.waiting > 0; }
+
+bool take(Facts& facts, bool being_reported) noexcept {
+  std::lock_guard guard(state.lock);
+  const auto taken = std::exchange(being_reported ? state.reported : state.unreported, {});
+  if (taken) facts = *taken;
+  return taken.has_value();
+}
+
+}  // namespace memwatch::cuda::ooms

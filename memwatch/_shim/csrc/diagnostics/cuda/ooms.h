@@ -1,0 +1,39 @@
+// Keeps the facts of the latest OOM, and has Python report it before the exception unwinds the job.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/floors.h"
+#include "figures.h"
+
+namespace memwatch::cuda::ooms {
+
+// memwatch/_shim/inspecting.py reads this.
+struct Facts {
+  int64_t device = 0;
+  int64_t requested_bytes = 0;
+  int64_t free_bytes = 0;
+  int64_t unix_ns = 0;
+  int64_t thread = 0;
+  int64_t is_in_backward = 0;
+  int64_t is_likely_retried = 0;
+  Figures figures;
+  Details details;
+  Floors::Table floors;
+};
+
+// Null stops the reports.
+using Reporter = void (*)();
+void set_reporter(Reporter reporter) noexcept;
+
+// Call outside every allocator lock.
+void note(int device, size_t requested_bytes, size_t free_bytes);
+
+// Whether the thread that ran out of memory is still held up for its report.
+bool is_waiting() noexcept;
+
+// The OOM that is being reported, or the latest that has not been. Returns false if there is none.
+bool take(Facts& facts, bool being_reported) noexcept;
+
+}  // namespace memwatch::cuda::ooms

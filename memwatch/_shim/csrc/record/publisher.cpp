@@ -1,0 +1,118 @@
+#include "record/publisher.h"
+
+#include <chrono>
+#include <memory>
+#include <mutex>
+
+#include "base/descriptors.h"
+#include "base/warning.h"
+#include "base/worker.h"
+#include "record/record_file.h"
+
+namespace memwatch::publisher {
+namespace {
+
+// Half of the age that the metrics promise, so that one late tick does not break the promise.
+constexpr std::chrono::milliseconds kTick(50);
+
+// Lock order: this, then a ledger's. It is held across writes, so the job's threads never take it.
+std::mutex* write_mutex = new std::mutex;
+// A new file is about to take the record's name, which unlinks the old one before start() is
+// called.
+bool has_successor = false;
+
+// Only its worker touches the file, whose descriptor means nothing to other threads.
+struct Record {
+  std::unique_ptr<RecordFile> file;
+
+  void write(RecordFile::Occasion occasion) noexcept {
+    if (!file) return;
+    std::unique_lock turn(*write_mutex);
+    const char* const cause = file->write(occasion);
+    const bool is_news = cause != nullptr && !has_successor && occasion != RecordFile::kLast;
+    turn.unlock();
+    if (is_news && !has_warned.exchange(true)) {
+      warn("The record is no longer written, because of this: ", cause,
+           ". The job runs on without metrics; check MEMWATCH_DIR.");
+    }
+    if (cause != nullptr || occasion == RecordFile::kLast) file.reset();
+  }
+};
+
+struct Publication {
+  const std::shared_ptr<Record> record = std::make_shared<Record>();
+  Worker worker{[own = record] { own->write(RecordFile::kTick); }, kTick};
+  bool is_in_the_jobs_table = true;
+
+  void write(RecordFile::Occasion occasion) noexcept try {
+    if (occasion == RecordFile::kLast || !worker.is_stuck()) {
+      if (worker.run([own = record, occasion] { own->write(occasion); })) return;
+    }
+    if (!has_warned.exchange(true)) {
+      warn("The record is out of date, because of this: ", "its disk does not answer",
+           ". The job runs on; check MEMWATCH_DIR.");
+    }
+  } catch (const std::exception&) {
+  }
+};
+
+// Nothing is called under it.
+std::mutex& current_mutex = *new std::mutex;
+std::shared_ptr<Publication>* current = new std::shared_ptr<Publication>;
+
+std::shared_ptr<Publication> replace_current(std::shared_ptr<Publication> next) noexcept {
+  std::lock_guard guard(current_mutex);
+  return std::exchange(*current, std::move(next));
+}
+
+}  // namespace
+
+void write_once(int descriptor, int64_t offset, std::vector<int> devices, const char* cgroup) {
+  std::lock_guard guard(*write_mutex);
+  RecordFile::set_cgroup(cgroup);
+  RecordFile file(descriptor, offset, std::move(devices));
+  if (const char* cause = file.write(RecordFile::kFirst)) throw std::runtime_error(cause);
+  has_successor = true;
+}
+
+void start(int descriptor, int64_t offset, std::vector<int> devices) {
+  const auto next = std::make_shared<Publication>();
+  const auto take_the_file = [&] {
+    next->is_in_the_jobs_table = !descriptors::make_private(descriptor);
+    next->record->file = std::make_unique<RecordFile>(descriptor, offset, std::move(devices));
+    if (!next->is_in_the_jobs_table) close(descriptor);
+  };
+  next->worker.post(take_the_file).get();
+  if (const auto earlier = replace_current(next)) {
+    earlier->worker.post([&] { earlier->record->file.reset(); }).get();
+  }
+  std::lock_guard guard(*write_mutex);
+  has_successor = false;
+}
+
+void publish_now() noexcept {
+  std::unique_lock lock(current_mutex);
+  const auto publication = *current;
+  lock.unlock();
+  if (publication) publication->write(RecordFile::kUrgent);
+}
+
+void stop() noexcept {
+  if (const auto last = replace_current(nullptr)) last->write(RecordFile::kLast);
+}
+
+void before_fork() noexcept { current_mutex.lock(); }
+
+void after_fork(bool in_child) noexcept {
+  if (in_child) {
+    // A child that kept the file open would keep its parent's record looking alive.
+    if (*current && (*current)->is_in_the_jobs_table) (*current)->record->file.reset();
+    // The rest is abandoned, since the parent's worker may have been in the middle of a write.
+    current = new std::shared_ptr<Publication>;
+    write_mutex = new std::mutex;
+    RecordFile::forget_parents_past();
+  }
+  current_mutex.unlock();
+}
+
+}  // namespace memwatch::publisher

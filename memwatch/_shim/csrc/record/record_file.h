@@ -1,0 +1,35 @@
+// The part of a record that the shim keeps rewriting. docs/record-format.md describes the bytes.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "base/own_file.h"
+
+namespace memwatch {
+
+// All calls, on any record, must be made under one lock.
+class RecordFile {
+ public:
+  enum Occasion { kTick, kUrgent, kFirst, kLast };
+
+  // `offset` is where the description ends.
+  RecordFile(int descriptor, int64_t offset, std::vector<int> devices);
+
+  // Returns null, or why the record can no longer be written.
+  const char* write(Occasion occasion) noexcept;
+
+  // What the process has done so far outlives a record, which is replaced when it learns its rank.
+  static void set_cgroup(std::string folder);
+  static void forget_parents_past();
+
+ private:
+  int64_t history_offset(size_t series) const;
+  void write_host(uint32_t unix_seconds, Occasion occasion);
+
+  OwnFile file_;
+  const int64_t offset_;
+  const std::vector<int> devices_;
+};
+
+}  // namespace memwatch
