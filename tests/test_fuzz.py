@@ -83,9 +83,10 @@ def test_no_record_stops_a_reader_or_spoils_another_processes_figures(records):
             assert len({(s.name, *sorted(s.labels.items())) for s in metrics}) == len(metrics)
             found = survey([records], gpus)
             assert "pid 7" in as_text(found), seed
-            assert as_html(found).encode()
+            assert b", pid 7, " in as_html(found).encode(), seed
             assert json.loads(as_json(found))["version"] == 1
-            assert Console(width=120).render_lines(as_table(found, 120))
+            lines = Console(width=120).render_lines(as_table(found, 120))
+            assert any("777 B" in piece.text for line in lines for piece in line), seed
             read += not found.skipped
     assert CASES / 10 < read < CASES
 

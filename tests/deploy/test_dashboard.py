@@ -28,6 +28,7 @@ def schema_errors(dashboard, folder):
 
 
 def check_queries(folder, series, cases):
+    assert cases, "promtool passes an empty list"
     inputs = [{"series": name, "values": str(values)} for name, values in series.items()]
     tests = {"tests": [{"interval": "1m", "input_series": inputs, "promql_expr_test": cases}]}
     (folder / "cases.yml").write_text(json.dumps(tests))

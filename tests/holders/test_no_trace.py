@@ -48,8 +48,10 @@ def test_a_long_graph_can_still_be_freed(search, kept):
         KEPT.append(KEPT[-1].sin() + weight)
         del KEPT[:-kept]
     search()
+    last = weakref.ref(KEPT[-1])
     KEPT.reverse()  # so that the last total goes last, with all of the graph
     on_a_small_stack(KEPT.clear)
+    assert last() is None
 
 
 @pytest.mark.job

@@ -23,7 +23,10 @@ class PreemptedError(Exception):
 
 
 def interrupt_everywhere(work):
-    """Runs `work` with a signal at its first call in memwatch, then at its second, and so on."""
+    """Runs `work` with a signal at its first call in memwatch, then at its second, and so on.
+
+    Gives the number of runs that the signal ended.
+    """
 
     def preempt(*_):
         raise PreemptedError
@@ -36,27 +39,31 @@ def interrupt_everywhere(work):
                 signal.raise_signal(signal.SIGUSR1)
 
     signal.signal(signal.SIGUSR1, preempt)
+    interrupted = 0
     for place in range(1, 60):
         calls_left = place
         try:
             sys.setprofile(on_call)
             work()
         except PreemptedError:
+            interrupted += 1
             continue
         finally:
             sys.setprofile(None)
         assert calls_left > 0, f"the exception was lost at call {place}"
+    return interrupted
 
 
 @WITH_MODULES
 def test_a_signal_is_not_lost_while_a_module_is_named_or_forgotten():
-    interrupt_everywhere(lambda: nn.ReLU()(torch.ones(1)))
+    assert interrupt_everywhere(lambda: nn.ReLU()(torch.ones(1))) > 0
 
 
 @WITH_MODULES
 def test_a_signal_is_not_lost_while_a_graph_is_forgotten(cuda):
     graphs = [capture(lambda: torch.zeros(1, device=cuda))[0] for _ in range(60)]
-    interrupt_everywhere(graphs.pop)
+    # Python discards what a finalizer raises, so none of memwatch's Python may run in one.
+    assert interrupt_everywhere(graphs.pop) == 0
 
 
 @pytest.mark.parametrize(
@@ -100,7 +107,7 @@ def test_a_new_module_can_be_called_as_near_the_recursion_limit_as_a_known_one()
         return descend(depth - 1, module) if depth else module(0)
 
     (known := nn.Identity())(0)
-    assert deepest(nn.Identity) == deepest(lambda: known)
+    assert deepest(nn.Identity) == deepest(lambda: known) > 0
 
 
 @WITH_MODULES

@@ -73,8 +73,11 @@ def test_a_damaged_report_is_skipped_or_shown_and_never_a_fault(records):
         inner[key] = generator.choice([None, -1, 0, 2**62, 2**70, "\ud800", [], [[]], {}, 1.5])
         (records / "a.oom").write_text(json.dumps(report))
         found = survey([records], lambda uuids: None)
-        assert as_text(found).encode() != as_html(found).encode()
-        skipped += len(found.skipped)
+        is_skipped = bool(found.skipped)
+        is_shown = not is_skipped and report["unix_seconds"] != -1  # too old to be listed
+        for output in (as_text(found).encode(), as_html(found).encode()):
+            assert (b"Verdict: " in output, b"Skipped " in output) == (is_shown, is_skipped)
+        skipped += is_skipped
     assert 75 < skipped < 150
 
 
