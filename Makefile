@@ -6,7 +6,8 @@ BIN := $(VENV)/bin
 
 SCHEMA := tests/deploy/grafana_schema
 
-.PHONY: demo test stress test-gpu lint benchmark dashboard tools
+.PHONY: demo test stress test-gpu lint lint-sources lint-shim benchmark dashboard tools
+.PHONY: compile_commands.json
 
 demo: $(VENV)/installed
 	$(BIN)/memwatch demo
@@ -21,13 +22,20 @@ test-gpu: $(VENV)/installed-gpu
 	$(BIN)/pytest -n auto --maxprocesses 8 -m 'gpu and not whole_gpu' $(PYTEST_ARGS)
 	$(BIN)/pytest -m 'gpu and whole_gpu'
 
-lint: $(VENV)/installed
+lint: lint-sources lint-shim
+
+lint-sources: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/mypy --strict grafana/*.py
 	$(BIN)/clang-format --dry-run --Werror $$(find memwatch tests benchmarks -name node_modules -prune -o \( -name '*.h' -o -name '*.cpp' \) -print)
+
+lint-shim: $(VENV)/installed
 	$(BIN)/memwatch build --strict
+
+compile_commands.json: $(VENV)/installed
+	$(BIN)/python scripts/compile_commands.py build/generated > $@
 
 benchmark: $(VENV)/installed-gpu
 	$(BIN)/python benchmarks/startup.py
