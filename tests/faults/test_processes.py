@@ -82,7 +82,8 @@ def test_an_exit_with_tensors_graphs_and_threads_alive(python, cuda, mode):
 def test_ctrl_c_reaches_the_job_wherever_it_lands(python, cuda, mode):
     interrupted = """
         import os, random, signal, threading
-        import memwatch
+        # Up to Python 3.11, a Ctrl-C in the middle of any import can become a RuntimeError.
+        from memwatch import snapshot
         model, pauses = torch.nn.Sequential(torch.nn.Identity()), random.Random(0)
         source = torch.zeros(1000, device="cuda")
         for _ in range(100):
@@ -91,10 +92,10 @@ def test_ctrl_c_reaches_the_job_wherever_it_lands(python, cuda, mode):
                 timer.start()
                 while True:
                     model(source.clone())
-                    memwatch.snapshot()
+                    snapshot()
             except KeyboardInterrupt:
                 pass
-        assert memwatch.snapshot().allocated_bytes == torch.cuda.memory_allocated()
+        assert snapshot().allocated_bytes == torch.cuda.memory_allocated()
     """
     assert warning_of(python.run_code(job(cuda, between=interrupted), MEMWATCH=1, **mode)) == ""
 
