@@ -1,4 +1,6 @@
+import compileall
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -8,6 +10,9 @@ from pathlib import Path
 
 import pytest
 
+import memwatch
+from memwatch._settings import Settings
+from memwatch._shim import cache, sources
 from tests import stand_in
 from tests.job_server import INSIDE, JobServer
 
@@ -20,6 +25,14 @@ GPU = pytest.param("cuda:0", id="gpu", marks=pytest.mark.gpu)
 _servers = {}
 
 
+def _keep_bytecode():
+    """Or each of a thousand processes compiles memwatch, the tests and pytest's plugins anew."""
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    sys.dont_write_bytecode = False
+    # Beforehand, since a job under a limit on file size would leave a file that is cut short.
+    compileall.compile_dir(Path(memwatch.__file__).parent, quiet=1)
+
+
 def pytest_sessionstart():
     if INSIDE in os.environ:
         return
@@ -30,7 +43,7 @@ def pytest_sessionstart():
             or name == "RANK"
         ):
             del os.environ[name]
-    from memwatch._settings import Settings
+    _keep_bytecode()
     from memwatch._shim.library import load_library
 
     load_library(Settings())  # built once, before any test waits for it
@@ -94,6 +107,24 @@ def each_gpu(request):
 @pytest.fixture
 def records(tmp_path):
     return tmp_path / "records"
+
+
+@pytest.fixture
+def real_build():
+    return cache.find_library(Settings(), sources.library_name())
+
+
+@pytest.fixture
+def quick_compiler(tmp_path, real_build):
+    """Makes a compiler that runs some shell, and then copies the real build."""
+
+    def make(script=""):
+        path = tmp_path / "compiler"
+        path.write_text(f"#!/bin/sh\n{script}\ncp {shlex.quote(str(real_build))} shim.so\n")
+        path.chmod(0o755)
+        return path
+
+    return make
 
 
 class Python:

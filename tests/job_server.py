@@ -50,10 +50,12 @@ def _run_test(node_id, log):
 
 
 if __name__ == "__main__":
+    gc.disable()  # all that is imported stays
     import hypothesis.stateful  # noqa: F401
     import torch  # noqa: F401
 
     gc.freeze()  # or every test's process would walk all of torch's objects, several times
+    gc.enable()
     for request in sys.stdin:
         if (pid := os.fork()) == 0:
             _run_test(*json.loads(request))

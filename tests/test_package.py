@@ -13,8 +13,6 @@ import pytest
 
 import memwatch
 from memwatch._record.reader import read_folder
-from memwatch._settings import Settings
-from memwatch._shim import cache, sources
 from tests import stand_in
 from tests.support import MiB, as_another_user, figures_by_device
 
@@ -71,13 +69,12 @@ def test_the_wheel_holds_the_package_and_the_hook_alone(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
-def test_once_installed_it_watches_an_unchanged_script(python, records, tmp_path, kind):
+def test_once_installed_it_watches_an_unchanged_script(python, records, tmp_path, real_build, kind):
     source = git_url(tmp_path / kind) if kind == "git" else built(tmp_path / kind, kind)
     interpreter = install(source, tmp_path)
     # A build's name is a digest of its sources, so this is found only if all of them came along.
     (tmp_path / "env/lib/memwatch").mkdir(mode=0o755)
-    build = cache.find_library(Settings(), sources.library_name())
-    shutil.copy(build, tmp_path / "env/lib/memwatch")
+    shutil.copy(real_build, tmp_path / "env/lib/memwatch")
 
     done = python.run("train.py", "cpu", executable=interpreter, MEMWATCH=1, CXX="none")
     assert done.stderr == ""
@@ -89,10 +86,10 @@ def test_once_installed_it_watches_an_unchanged_script(python, records, tmp_path
 
 @pytest.mark.stand_in
 def test_what_root_builds_with_no_driver_serves_another_user_with_no_compiler(
-    python, records, tmp_path
+    python, records, tmp_path, quick_compiler
 ):
     interpreter = install(built(tmp_path / "wheel", "wheel"), tmp_path)
-    no_driver = dict.fromkeys(stand_in.environment())
+    no_driver = {**dict.fromkeys(stand_in.environment()), "CXX": quick_compiler()}
     python.run("build", executable=tmp_path / "env/bin/memwatch", HOME=tmp_path, **no_driver)
     (build,) = tmp_path.glob("env/lib/memwatch/*.so")
     assert [stat.S_IMODE(path.stat().st_mode) for path in (build, build.parent)] == [0o644, 0o755]

@@ -1,6 +1,10 @@
-def test_what_is_built_ahead_of_time_is_not_built_again(python, tmp_path):
+def test_what_is_built_ahead_of_time_is_not_built_again(python, tmp_path, quick_compiler):
     cache = tmp_path / "a cache"
-    first = python.run("-m", "memwatch", "build", "--strict", MEMWATCH_CACHE_DIR=cache)
+    compiler = quick_compiler(f'echo "$@" > {tmp_path}/flags')
+    first = python.run(
+        "-m", "memwatch", "build", "--strict", MEMWATCH_CACHE_DIR=cache, CXX=compiler
+    )
+    assert {"-Wall", "-Werror"} <= set((tmp_path / "flags").read_text().split())
     (library,) = cache.glob("*.so")
     assert first.stdout.endswith(f" s: {library}\n")
     second = python.run("-m", "memwatch", "build", MEMWATCH_CACHE_DIR=cache, CXX="false")

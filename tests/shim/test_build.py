@@ -12,7 +12,7 @@ import torch
 
 from memwatch import MemwatchError
 from memwatch._settings import Settings
-from memwatch._shim import build, cache, sources, toolchain
+from memwatch._shim import build, cache, sources
 from tests.support import MiB, warnings_in
 
 COUNT = """
@@ -42,11 +42,10 @@ def compiler(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def cached(settings):
+def cached(settings, real_build):
     """A copy of the real build, in the test's own cache."""
     settings.cache_dir.mkdir(mode=0o755)
-    name = sources.library_name()
-    return shutil.copy(cache.find_library(Settings(), name), settings.cache_dir / name)
+    return shutil.copy(real_build, settings.cache_dir / real_build.name)
 
 
 def build_at_once(settings, count=8):
@@ -54,8 +53,10 @@ def build_at_once(settings, count=8):
         return [pool.submit(build.build_library, settings) for _ in range(count)]
 
 
-def test_ranks_that_start_together_compile_once_and_all_count(python, settings, compiler):
-    runs = compiler(f'exec {shlex.join(toolchain.find_compiler())} "$@"')
+def test_ranks_that_start_together_compile_once_and_all_count(
+    python, settings, compiler, real_build
+):
+    runs = compiler(f"sleep 3; cp {shlex.quote(str(real_build))} shim.so")
     variables = {"MEMWATCH": 1, "MEMWATCH_CACHE_DIR": settings.cache_dir, "CXX": os.environ["CXX"]}
     for job in [python.start_code(COUNT, **variables) for _ in range(3)]:
         done = python.finish(job)

@@ -18,8 +18,8 @@ def newest_versions_needed(library):
     return newest
 
 
-def test_the_shim_needs_no_newer_library_than_torch_does():
-    shims = newest_versions_needed(cache.find_library(Settings(), sources.library_name()))
+def test_the_shim_needs_no_newer_library_than_torch_does(real_build):
+    shims = newest_versions_needed(real_build)
     torchs = newest_versions_needed(sources.TORCH_DIR / "lib/libtorch_cpu.so")
     assert shims["GLIBCXX"] <= torchs["GLIBCXX"]
     assert shims["CXXABI"] <= torchs["CXXABI"]
