@@ -4,6 +4,7 @@ Importing torch takes seconds, so there is one server for each set of variables.
 as a job would, and forks for every test.
 """
 
+import ctypes
 import faulthandler
 import gc
 import json
@@ -38,7 +39,18 @@ class JobServer:
         self._process.communicate()
 
 
+def _skip_torchs_teardown():
+    """Unregistering torch's operators at exit takes twice as long as a typical test.
+
+    Python still shuts down, and the C++ objects that the test made are still destroyed, since exit
+    handlers run newest first. Tests that start an interpreter go through the whole of an exit.
+    """
+    libc = ctypes.CDLL(None)
+    libc.on_exit(libc._exit, None)
+
+
 def _run_test(node_id, log):
+    _skip_torchs_teardown()
     with open(log, "w") as output, open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)
         os.dup2(output.fileno(), 1)
