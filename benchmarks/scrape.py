@@ -1,8 +1,8 @@
 """How long a scrape takes, and how large the exporter grows. Needs no GPU and no torch.
 
 The records are written here and held locked, each that of a process which sees 8 GPUs and uses one.
-Times run from the request to the last byte, gzipped as Prometheus asks. The peer is the same
-collector behind prometheus_client's own server. With a GPU, NVML's time is in both.
+Times run from the request to the last byte, in gzipped OpenMetrics as Prometheus asks. With a GPU,
+they include NVML's time.
 """
 
 import os
@@ -25,16 +25,10 @@ from comparison import clean_environment, median_with_interval
 from memwatch._record import folder, layout
 from memwatch._record.statistics import STATISTIC_NAMES
 
-PEER = """
-import pathlib, sys, threading, prometheus_client as client
-from memwatch._exporter.collector import RecordCollector
-from memwatch._exporter.nvml import Nvml
-registry = client.CollectorRegistry()
-registry.register(RecordCollector(pathlib.Path(sys.argv[1]), Nvml()))
-server, _ = client.start_http_server(0, "127.0.0.1", registry)
-print(f"http://127.0.0.1:{server.server_port}/metrics", flush=True)
-threading.Event().wait()
-"""
+HEADERS = {
+    "Accept": "application/openmetrics-text;version=1.0.0,text/plain;version=0.0.4;q=0.5",
+    "Accept-Encoding": "gzip",
+}
 
 
 def write_records(stack: ExitStack, count: int, modules: int = 0) -> Path:
@@ -67,7 +61,7 @@ class Exporter:
         stack.callback(self._process.kill)
         assert self._process.stdout is not None
         url = self._process.stdout.readline().decode().split()[-1]
-        self._request = urllib.request.Request(url, headers={"Accept-Encoding": "gzip"})
+        self._request = urllib.request.Request(url, headers=HEADERS)
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def scrape_ms(self) -> float:
@@ -96,7 +90,6 @@ if __name__ == "__main__":
             "640 processes": Exporter(stack, *serve, many),
             "64, modules": Exporter(stack, *serve, write_records(stack, 64, modules=21)),
             "640, modules": Exporter(stack, *serve, write_records(stack, 640, modules=21)),
-            "64, the peer": Exporter(stack, "-c", PEER, few),
         }
         times: dict[str, list[float]] = {name: [] for name in exporters}
         for _ in range(turns):

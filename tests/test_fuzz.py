@@ -7,10 +7,10 @@ import struct
 import zlib
 from pathlib import Path
 
+from prometheus_client import generate_latest
 from rich.console import Console
 
 from memwatch._exporter.collector import RecordCollector
-from memwatch._exporter.exposition import render
 from memwatch._exporter.nvml import Gpu
 from memwatch._record import history, layout
 from memwatch._record.statistics import STATISTIC_NAMES
@@ -78,7 +78,7 @@ def test_no_record_stops_a_reader_or_spoils_another_processes_figures(records):
     with running(records, {GPU0: {"allocated_bytes": 777}}, **good), running(records, {}) as path:
         for seed in range(CASES):
             path.write_bytes(odd_record(random.Random(seed)))
-            metrics = parse_metrics(render(RecordCollector(records, gpus).collect()).decode())
+            metrics = parse_metrics(generate_latest(RecordCollector(records, gpus)).decode())
             assert [s.value for s in metrics if s.name == "memwatch_allocated_bytes"].count(777)
             assert len({(s.name, *sorted(s.labels.items())) for s in metrics}) == len(metrics)
             found = survey([records], gpus)

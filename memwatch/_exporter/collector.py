@@ -9,7 +9,6 @@ from prometheus_client.core import Metric, Sample
 from prometheus_client.registry import Collector
 
 import memwatch
-from memwatch._exporter.exposition import MoreLabels
 from memwatch._exporter.joining import Host, Row, join
 from memwatch._exporter.nvml import GpuSource
 from memwatch._record.reader import Listing, read_folder
@@ -103,7 +102,7 @@ def _process_families(rows: list[tuple[Row, Labels]]) -> Iterator[Metric]:
         "module_allocated_bytes",
         "Allocated bytes by the module or scope that allocated them: the 20 largest, and the rest.",
         [
-            (MoreLabels(labels, module=module, phase=phase), size_bytes)
+            (labels | {"module": module, "phase": phase}, size_bytes)
             for row, labels in rows
             if row.entry.alive and row.entry.record.modules
             for (module, phase), size_bytes in row.entry.record.modules.get(row.device, {}).items()
@@ -117,7 +116,7 @@ def _process_families(rows: list[tuple[Row, Labels]]) -> Iterator[Metric]:
     yield _family(
         "process_info",
         "Always 1. Its labels describe the process.",
-        [(MoreLabels(labels, **_description(row)), 1) for row, labels in rows],
+        [(labels | _description(row), 1) for row, labels in rows],
     )
 
 

@@ -9,8 +9,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
 
+from prometheus_client.exposition import choose_encoder
+
 from memwatch._errors import describe, warn
-from memwatch._exporter import exposition
 from memwatch._exporter.collector import RecordCollector
 from memwatch._exporter.nvml import Nvml
 from memwatch._exporter.ports import open_port
@@ -28,9 +29,11 @@ class _Server(ThreadingHTTPServer):
         self._collector = RecordCollector(folder, Nvml())
         self._one_scrape = threading.Lock()  # so that memory does not grow with the scrapers
 
-    def scrape(self) -> bytes:
+    def scrape(self, accept: str) -> tuple[bytes, str]:
+        """The metrics and their content type, in the format that the Accept header asks for."""
+        encode, content_type = choose_encoder(accept)
         with self._one_scrape:
-            return exposition.render(self._collector.collect())
+            return encode(self._collector), content_type
 
     def handle_error(self, *_: Any) -> None:
         """A scraper that hangs up is no news."""
@@ -42,12 +45,12 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         try:
-            body = self.server.scrape()
+            body, content_type = self.server.scrape(self.headers.get("Accept", ""))
         except Exception as error:
             warn(f"A scrape failed. {describe(error)}")
             return self.send_error(500, explain=describe(error))
         self.send_response(200)
-        self.send_header("Content-Type", exposition.CONTENT_TYPE)
+        self.send_header("Content-Type", content_type)
         if "gzip" in self.headers.get("Accept-Encoding", ""):
             body = gzip.compress(body, compresslevel=1)
             self.send_header("Content-Encoding", "gzip")

@@ -1,13 +1,15 @@
 import os
+import urllib.request
 from pathlib import Path
 
 import pytest
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import generate_latest
+from prometheus_client.openmetrics import parser as openmetrics
 
 import memwatch
 from memwatch._exporter.collector import RecordCollector
-from memwatch._exporter.exposition import render
 from memwatch._exporter.nvml import Gpu
+from memwatch._exporter.server import serving
 from memwatch._record.layout import Device
 from memwatch._record.processes import start_ticks
 from memwatch._record.statistics import STATISTIC_NAMES
@@ -34,7 +36,7 @@ def collector(folder, now=1010):
 
 
 def exposition(folder, now=1010):
-    return render(collector(folder, now).collect()).decode()
+    return generate_latest(collector(folder, now)).decode()
 
 
 def collect(folder, now=1010):
@@ -58,12 +60,20 @@ def test_promtool_finds_nothing_to_complain_of():
 
 
 @pytest.mark.parametrize("name", ["plain", 'a"} 1\nfake{b="\\n\\', "学習 🚀\r\t\x00\u2028"])
-def test_the_text_means_what_prometheus_clients_own_would(records, name):
-    registry = CollectorRegistry()
-    registry.register(collector(records))
-    with running(records, FIGURES, job_name=name, **OURS):
-        assert collect(records) == parse_metrics(generate_latest(registry).decode())
-        promtool("check", "metrics", input=exposition(records))
+def test_a_scraper_gets_the_same_series_in_the_format_that_it_accepts(records, name):
+    def get(**headers):
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with direct.open(urllib.request.Request(url, headers=headers), timeout=30) as response:
+            return response.headers.get_content_type(), response.read().decode()
+
+    with running(records, FIGURES, job_name=name), serving(records, "127.0.0.1", 0) as url:
+        plain_type, plain = get()
+        open_type, opened = get(Accept="application/openmetrics-text;version=1.0.0,*/*;q=0.1")
+    assert (plain_type, open_type) == ("text/plain", "application/openmetrics-text")
+    samples = [s for f in openmetrics.text_string_to_metric_families(opened) for s in f.samples]
+    assert values_of(samples, job_name=name) == values_of(parse_metrics(plain), job_name=name)
+    assert values_of(samples, job_name=name)["ooms_total"] == FIGURES[GPU0]["ooms"]
+    promtool("check", "metrics", input=plain)
 
 
 def test_scraping_changes_nothing(records):
