@@ -62,11 +62,11 @@ class _ShimNodes(Nodes):
         return self._reader.node_of(_TENSOR._cdata.__get__(tensor))
 
     def kind(self, node: Any) -> type:
-        name = self._reader.mangled_class(node)
+        name = self._reader.mangled_class(node).decode()
         return type(self._reader.context(node)) if name == _PYTHON_NODE else _built_in_kind(name)
 
     def number(self, node: Any) -> int:
-        return self._reader.number(node)
+        return self._reader.sequence_nr(node)
 
     def children(self, node: Any) -> list[Any]:
         return self._reader.children(node)

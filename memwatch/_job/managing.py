@@ -34,7 +34,8 @@ def _follow_graphs(shim: Library) -> None:
 
     @functools.wraps(capture_end)
     def ending(self: torch.cuda.CUDAGraph, *args: Any, **kwargs: Any) -> None:
-        watchers[id(self)] = weakref.ref(self, shim.on_graph_going(id(self)))
+        # The callback must run no Python code, or it could swallow a signal handler's exception.
+        watchers[id(self)] = weakref.ref(self, functools.partial(shim.graph_is_going, id(self)))
         shim.capture_is_ending(id(self))
         try:
             return capture_end(self, *args, **kwargs)
@@ -44,7 +45,7 @@ def _follow_graphs(shim: Library) -> None:
 
     @functools.wraps(reset)
     def resetting(self: torch.cuda.CUDAGraph, *args: Any, **kwargs: Any) -> None:
-        shim.on_graph_going(id(self))(None)
+        shim.graph_is_going(id(self), None)
         return reset(self, *args, **kwargs)
 
     torch.cuda.CUDAGraph.capture_end = ending  # type: ignore[method-assign]

@@ -90,7 +90,7 @@ class Recorder:
                 self._listener.join(has_record=True)
         except (OSError, MemwatchError) as error:
             raise_if_the_jobs(error)
-            if not self._shim.take_the_records_warning():
+            if not self._shim.claim_record_warning():
                 return
             warn(
                 f"Cannot write a record in {self._settings.record_dir} "

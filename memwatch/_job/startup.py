@@ -52,7 +52,7 @@ def _start_spans(settings: Settings) -> None:
 
         tracing = follow_spans()
         if settings.charges_modules:
-            tracing.set_charging(True)
+            tracing.start_charging()
             follow_closures(tracing)
         if settings.nvtx:
             tracing.start_nvtx()

@@ -82,7 +82,7 @@ class Measurement:
     @contextmanager
     def watching(self) -> Iterator[None]:
         _set_origin_paths()
-        self._shim.start_watching(with_lines=bool(self._rules))
+        self._shim.start_watching(bool(self._rules))
         try:
             if self._has_rule(about_leaks=False):
                 for name in ("last_type", "last_value", "last_traceback", "last_exc"):

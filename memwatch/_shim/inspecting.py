@@ -2,21 +2,21 @@
 
 import ctypes
 import os
-import struct
 import sys
 from collections.abc import Callable, Iterable
 from ctypes import POINTER, c_bool, c_char_p, c_int, c_int64, c_uint32, c_void_p
+from functools import partial
 from typing import NamedTuple
 
 from memwatch._record.statistics import STATISTIC_NAMES, UNKNOWN
-from memwatch._shim.calling import check, declare
+from memwatch._shim.calling import ERROR, bind, read_rows
 
 # As in csrc/core/floors.h.
 _SCALES = 7
 _FLOORS_KEPT = 64
 
 # Offsets of: the top frame in a thread state, or of its _PyCFrame and then of the frame in that;
-# and in a frame, its caller, code and instruction. Any other Python notes lines more slowly.
+# and in a frame, its caller, code and instruction. Other Pythons take a slower path.
 _FRAME_LAYOUTS: dict[object, tuple[int, ...]] = {
     (3, 10): (24, -1, 24, 32, 96),
     (3, 11): (56, 8, 48, 32, 56),
@@ -52,72 +52,58 @@ class OomFacts(NamedTuple):
 
 class Inspecting:
     def __init__(self, dll: ctypes.CDLL, without_gil: ctypes.CDLL) -> None:
-        self._dll, self._without_gil = dll, without_gil
-        declare(
-            dll,
-            ("set_origin_paths", c_char_p, [*[c_char_p] * 3, c_void_p]),
-            ("origin_text", c_char_p, [c_uint32]),
-            ("stop_watching", None, []),
-            ("settle_watches", c_char_p, [c_bool]),
-            ("read_watch", c_int64, [c_int, c_bool, POINTER(c_int64), c_void_p, c_int64]),
-            ("account_of_block", c_uint32, [c_int, c_void_p]),
-            ("set_cuda_oom_reporter", None, [_Reporter]),
-            ("cuda_oom_is_waiting", c_bool, []),
-            ("take_cuda_oom", c_bool, [c_void_p, c_bool]),
+        # Takes whether to record the Python line of each allocation.
+        self.start_watching: Callable[[bool], None] = bind(
+            without_gil, "start_watching", ERROR, c_bool
         )
-        declare(without_gil, ("start_watching", c_char_p, [c_bool]))
-        self._reporters: list[object] = []
+        self.stop_watching: Callable[[], None] = bind(dll, "stop_watching", None)
+        # Takes a device and a block's address. 0 if the block is charged to no module.
+        self.account_of_block: Callable[[int, int], int] = bind(
+            dll, "account_of_block", c_uint32, c_int, c_void_p
+        )
+        self.oom_is_waiting: Callable[[], bool] = bind(dll, "cuda_oom_is_waiting", c_bool)
+        self._set_origin_paths = bind(dll, "set_origin_paths", ERROR, *[c_char_p] * 3, c_void_p)
+        self._origin_text = bind(dll, "origin_text", c_char_p, c_uint32)
+        self._settle_watches = bind(dll, "settle_watches", ERROR, c_bool)
+        self._read_watch = bind(
+            dll, "read_watch", c_int64, c_int, c_bool, POINTER(c_int64), c_void_p, c_int64
+        )
+        self._set_oom_reporter = bind(dll, "set_cuda_oom_reporter", None, _Reporter)
+        self._take_oom = bind(dll, "take_cuda_oom", c_bool, c_void_p, c_bool)
+        self._reporters: list[object] = []  # never freed, since the shim may be calling one
 
     def set_origin_paths(self, *kinds: Iterable[str]) -> None:
         """The libraries, the exceptions and the compilers: see csrc/diagnostics/origins.h."""
         texts = (os.fsencode("\n".join(kind)) for kind in kinds)
-        version = None if sys.abiflags else sys.version_info[:2]  # as of a debug build
-        layout = (c_int64 * 5)(*_FRAME_LAYOUTS.get(version, [-1]))
-        check(self._dll.memwatch_set_origin_paths(*texts, layout))
+        version = None if sys.abiflags else sys.version_info[:2]  # a debug build's layout differs
+        self._set_origin_paths(*texts, (c_int64 * 5)(*_FRAME_LAYOUTS.get(version, [-1])))
 
     def origin_text(self, place: int) -> str:
-        return os.fsdecode(self._dll.memwatch_origin_text(place))
-
-    def start_watching(self, *, with_lines: bool) -> None:
-        check(self._without_gil.memwatch_start_watching(with_lines))
-
-    def stop_watching(self) -> None:
-        self._dll.memwatch_stop_watching()
+        return os.fsdecode(self._origin_text(place))
 
     def settle_watches(self, *, restart_peaks: bool = False) -> None:
-        check(self._dll.memwatch_settle_watches(restart_peaks))
+        """Takes cuBLAS workspaces out of the test's figures. Call it before reading them."""
+        self._settle_watches(restart_peaks)
 
     def watched_peak(self, device: int) -> int:
         peak = c_int64()
-        self._dll.memwatch_read_watch(device, False, peak, None, 0)
+        self._read_watch(device, False, peak, None, 0)
         return peak.value
 
     def watched_blocks(self, device: int, *, at_peak: bool = False) -> list[Block]:
-        room, width = 64, len(Block._fields)
-        while True:
-            blocks = (c_int64 * (width * room))()
-            count = self._dll.memwatch_read_watch(device, at_peak, c_int64(), blocks, room)
-            if count <= room:
-                rows = struct.iter_unpack(f"{width}q", bytes(blocks)[: 8 * width * count])
-                return list(map(Block._make, rows))
-            room = 2 * count
-
-    def account_of_block(self, device: int, address: int) -> int:
-        return int(self._dll.memwatch_account_of_block(device, address))
+        fill = partial(self._read_watch, device, at_peak, c_int64())
+        return list(map(Block._make, read_rows(fill, len(Block._fields))))
 
     def set_oom_reporter(self, reporter: Callable[[], None] | None) -> None:
         """It is called on a new thread, while the one that ran out of memory waits."""
         self._reporters.append(_Reporter(reporter) if reporter else _Reporter())
-        self._dll.memwatch_set_cuda_oom_reporter(self._reporters[-1])
-
-    def oom_is_waiting(self) -> bool:
-        return bool(self._dll.memwatch_cuda_oom_is_waiting())
+        self._set_oom_reporter(self._reporters[-1])
 
     def take_oom(self, *, being_reported: bool) -> OomFacts | None:
         head = len(OomFacts._fields) - 2
         tail = head + len(STATISTIC_NAMES)
         raw = (c_int64 * (tail + _SCALES * _FLOORS_KEPT))()
-        if not self._dll.memwatch_take_cuda_oom(raw, being_reported):
+        if not self._take_oom(raw, being_reported):
             return None
         figures = zip(STATISTIC_NAMES, raw[head:tail], strict=True)
         floors = (

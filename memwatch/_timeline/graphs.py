@@ -17,9 +17,12 @@ class _Captured:
         self.span = tracing.open_scope(GRAPH_CAPTURE)
         self.id = tracing.capture_has_begun()
         self.may_have_copies = c_bool(False)
-        self.forgetting = tracing.calls_that_forget(self.span, self.id, self.may_have_copies)
-        self.forgetting.append(functools.partial(_captured.pop, id(graph), None))
-        self._reference = when_freed(graph, *self.forgetting)
+        self.cleanups: list[Callable[[], object]] = [
+            functools.partial(tracing.close_scope, self.span),
+            functools.partial(tracing.forget_graph, self.id, self.may_have_copies),
+            functools.partial(_captured.pop, id(graph), None),
+        ]
+        self._reference = when_freed(graph, *self.cleanups)
 
 
 _captured: dict[int, _Captured] = {}  # by the graph's id()
@@ -40,7 +43,7 @@ def follow_graphs(tracing: Tracing) -> None:
 
     def forget(graph: object) -> None:
         if known := _captured.get(id(graph)):
-            for call in known.forgetting:
+            for call in known.cleanups:
                 call()
 
     @_wrapping(begin)
