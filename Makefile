@@ -27,6 +27,7 @@ lint: lint-sources lint-shim
 lint-sources: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 	$(BIN)/mypy --strict grafana/*.py
 	$(BIN)/clang-format --dry-run --Werror $$(find memwatch tests benchmarks -name node_modules -prune -o \( -name '*.h' -o -name '*.cpp' \) -print)

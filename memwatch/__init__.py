@@ -7,7 +7,6 @@ PYTEST_DONT_REWRITE: with MEMWATCH set, this is imported before pytest can, whic
 # must never load torch. So it imports next to nothing, not even typing, until a name is used.
 from memwatch._errors import MemwatchError
 
-__version__ = "0.1.0"
 __all__ = [
     "MemwatchError",
     "Snapshot",
@@ -21,8 +20,9 @@ __all__ = [
 ]
 
 _HOMES = {
+    "__version__": "memwatch._version",
     "Snapshot": "memwatch._job.snapshots",
-    "enable": "memwatch._job.startup",
+    "enable": "memwatch._startup.enabling",
     "holders": "memwatch._holders.finding",
     "mark": "memwatch._job.marks",
     "timeline": "memwatch._timeline.files",
@@ -37,8 +37,9 @@ if TYPE_CHECKING:
     from memwatch._job.marks import mark
     from memwatch._job.scopes import scope
     from memwatch._job.snapshots import Snapshot, reset_peaks, snapshot
-    from memwatch._job.startup import enable
+    from memwatch._startup.enabling import enable
     from memwatch._timeline.files import timeline
+    from memwatch._version import __version__ as __version__
 else:
 
     def __getattr__(name: str) -> object:

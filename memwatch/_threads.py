@@ -9,9 +9,8 @@ from collections.abc import Callable
 from importlib.machinery import BuiltinImporter, ModuleSpec
 from importlib.util import module_from_spec
 from pathlib import Path
+from traceback import walk_tb
 from typing import Any, TypeVar
-
-from memwatch._errors import raise_if_the_jobs
 
 PATIENCE_SECONDS = 5.0
 _IDLE_SECONDS = 0.02
@@ -69,7 +68,8 @@ def within(work: Callable[[], _Result], seconds: float = PATIENCE_SECONDS) -> _R
     try:
         wait = start_unseen(attempt)
     except RuntimeError as error:  # a limit on threads, or an early Python 3.12 that is exiting
-        raise_if_the_jobs(error)
+        if len([*walk_tb(error.__traceback__)]) > 2:  # raised deeper, by a signal handler
+            raise
     if wait is None:
         return work()
     if not wait(seconds):

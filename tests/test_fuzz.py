@@ -11,15 +11,15 @@ from prometheus_client import generate_latest
 from rich.console import Console
 
 from memwatch._exporter.collector import RecordCollector
-from memwatch._exporter.nvml import Gpu
+from memwatch._host.nvml import Gpu
 from memwatch._record import history, layout
 from memwatch._record.statistics import STATISTIC_NAMES
+from memwatch._record.timelines import merge
 from memwatch._report.data import as_json
 from memwatch._report.page import as_html
 from memwatch._report.survey import survey
 from memwatch._report.table import as_table
 from memwatch._report.text import as_text
-from memwatch._timeline.merging import merge
 from tests.support import GPU0, module_bytes, parse_metrics, record_bytes, running, sealed
 
 CASES = int(os.environ.get("FUZZ_CASES", 400))

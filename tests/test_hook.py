@@ -19,13 +19,13 @@ def test_with_nothing_set_no_module_is_loaded(python):
 def test_until_torch_is_imported_only_the_hook_is_loaded(python):
     plain = python.run_code(LIST_MODULES, MEMWATCH_DIR=None, MEMWATCH_DEVICES=None).stdout.split()
     watched = python.run_code(LIST_MODULES, MEMWATCH=1).stdout.split()
-    added = set(watched) - set(plain) - {"__future__"}
-    assert added == {"memwatch", "memwatch._errors", "memwatch._hook"}
+    added = set(watched) - set(plain)
+    assert added == {"memwatch", "memwatch._errors", "memwatch._hook", "memwatch._imports"}
 
 
 def test_a_job_is_not_made_to_import_the_libraries_of_the_tools(python):
     loaded = set(python.run_code(f"{ALLOCATE}; {LIST_MODULES}", MEMWATCH=1).stdout.split())
-    assert "memwatch._job.startup" in loaded
+    assert "memwatch._startup.enabling" in loaded
     assert not loaded & {"prometheus_client", "rich", "click", "memwatch._shim.build"}
 
 

@@ -36,7 +36,7 @@ def run_checks(settings: Settings) -> list[tuple[str, Finding]]:
 def effective_settings(settings: Settings) -> dict[str, str]:
     kinds, caches = settings.devices or (), [settings.cache_dir] if settings.cache_dir else []
     if "torch" in sys.modules:
-        from memwatch._job.devices import watched_kinds
+        from memwatch._runtime.devices import watched_kinds
         from memwatch._shim.cache import cache_folders
 
         kinds, caches = watched_kinds(settings), cache_folders(settings)
@@ -131,7 +131,7 @@ def _headers(settings: Settings) -> Finding:
 
 
 def _shim(settings: Settings) -> Finding:
-    from memwatch._job import counting, devices
+    from memwatch._runtime import counting, devices
     from memwatch._shim import cache, sources
 
     if path := _cached_shim(settings):
@@ -151,7 +151,7 @@ def _shim(settings: Settings) -> Finding:
 def _driver(settings: Settings) -> Finding:
     import torch
 
-    from memwatch._job import devices
+    from memwatch._runtime import devices
     from memwatch._shim import sources
 
     asked_for = "cuda" in (settings.devices or ())

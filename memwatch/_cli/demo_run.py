@@ -16,11 +16,11 @@ from rich.table import Column, Table
 import memwatch
 from memwatch._cli.demo_model import Training
 from memwatch._cli.terminal import make_console
-from memwatch._exporter.nvml import Nvml
 from memwatch._exporter.server import serving
-from memwatch._job import counting, devices
+from memwatch._host.nvml import Nvml
 from memwatch._report.page import write_page
 from memwatch._report.survey import survey
+from memwatch._runtime import counting, devices
 from memwatch._settings import DEFAULT_HOST, DEFAULT_PORT, current_settings
 from memwatch._sizes import format_size
 

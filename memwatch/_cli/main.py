@@ -4,7 +4,6 @@ from typing import Any
 
 import click
 
-import memwatch
 from memwatch import _hook
 from memwatch._cli.build import build
 from memwatch._cli.demo import demo
@@ -13,6 +12,8 @@ from memwatch._cli.merge import merge
 from memwatch._cli.report import report
 from memwatch._cli.serve import serve
 from memwatch._cli.top import top
+from memwatch._errors import MemwatchError
+from memwatch._version import __version__
 
 
 class _Commands(click.Group):
@@ -21,7 +22,7 @@ class _Commands(click.Group):
         _hook.disarm()
         try:
             return super().invoke(ctx)
-        except memwatch.MemwatchError as error:
+        except MemwatchError as error:
             raise click.ClickException(str(error)) from error
         except ModuleNotFoundError as error:
             if error.name != "torch":
@@ -34,7 +35,7 @@ class _Commands(click.Group):
     commands=[build, demo, doctor, merge, report, serve, top],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
-@click.version_option(memwatch.__version__, prog_name="memwatch")
+@click.version_option(__version__, prog_name="memwatch")
 def main() -> None:
     """Exact GPU memory figures for unchanged PyTorch jobs.
 

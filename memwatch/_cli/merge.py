@@ -18,9 +18,9 @@ from memwatch._cli.terminal import make_console
 )
 def merge(folder: Path, output: Path) -> None:
     """Join the timelines in FOLDER into one, on one clock."""
-    from memwatch._timeline import merging
+    from memwatch._record import timelines
 
-    joined, cut, skipped = merging.merge(folder, output)
+    joined, cut, skipped = timelines.merge(folder, output)
     lines = [f"Skipped {name!r}: it is {why}." for name, why in skipped.items()]
     lines += [f"{name!r} was cut short, and is joined as far as it is whole." for name in cut]
     lines.append(f"Joined {len(joined)} timeline{'s' * (len(joined) != 1)} into {output}.")

@@ -25,7 +25,7 @@ from memwatch._settings import current_settings
 )
 def report(folders: tuple[Path, ...], wants_json: bool, page: Path | None) -> None:
     """Show live and ended processes and their OOMs, the worst first."""
-    from memwatch._exporter.nvml import Nvml
+    from memwatch._host.nvml import Nvml
     from memwatch._report.data import as_json
     from memwatch._report.page import write_page
     from memwatch._report.survey import survey

@@ -21,7 +21,7 @@ def top(folder: Path | None) -> None:
     from rich.live import Live
     from rich.text import Text
 
-    from memwatch._exporter.nvml import Nvml
+    from memwatch._host.nvml import Nvml
     from memwatch._report.survey import survey
     from memwatch._report.table import as_table
 

@@ -8,11 +8,11 @@ from pathlib import Path
 from prometheus_client.core import Metric, Sample
 from prometheus_client.registry import Collector
 
-import memwatch
-from memwatch._exporter.joining import Host, Row, join
-from memwatch._exporter.nvml import GpuSource
+from memwatch._host.joining import Host, Row, join
+from memwatch._host.nvml import GpuSource
 from memwatch._record.reader import Listing, read_folder
 from memwatch._record.statistics import STATISTICS, Statistic
+from memwatch._version import __version__
 
 # Long enough for a few scrapes to see how a process ended.
 SHOW_ENDED_SECONDS = 300
@@ -61,7 +61,7 @@ class RecordCollector(Collector):
             ("collect_seconds", "How long reading records and NVML took.", self._clock() - now),
         ):
             yield _family(f"exporter_{name}", meaning, [({}, value)])
-        version = {"version": memwatch.__version__}
+        version = {"version": __version__}
         yield _family(
             "exporter_info", "Always 1. Its labels describe the exporter.", [(version, 1)]
         )

@@ -13,8 +13,8 @@ from prometheus_client.exposition import choose_encoder
 
 from memwatch._errors import describe, warn
 from memwatch._exporter.collector import RecordCollector
-from memwatch._exporter.nvml import Nvml
 from memwatch._exporter.ports import open_port
+from memwatch._host.nvml import Nvml
 
 
 class _Server(ThreadingHTTPServer):

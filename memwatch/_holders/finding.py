@@ -11,19 +11,19 @@ from typing import NamedTuple
 
 import torch
 
-from memwatch._holders.apart import run_apart
-from memwatch._holders.bystanders import Bystanders
 from memwatch._holders.nodes import CAN_READ_SAVED, harmless_nodes
+from memwatch._holders.other_threads import Bystanders
 from memwatch._holders.paths import Path, Search
 from memwatch._holders.roots import far_roots, near_roots
+from memwatch._holders.search_thread import run_apart
 from memwatch._holders.tensors import GRAPH, Inventory, Keeper, Storage
-from memwatch._job import counting, devices
-from memwatch._job.devices import DeviceLike
-from memwatch._job.dynamo import breaks_the_graph
-from memwatch._job.objects import live_instances
 from memwatch._record.oom import Holding
-from memwatch._report.words import counted, describe_holding
+from memwatch._runtime import counting, devices
+from memwatch._runtime.devices import DeviceLike
+from memwatch._runtime.dynamo import breaks_the_graph
+from memwatch._runtime.objects import live_instances
 from memwatch._sizes import format_size
+from memwatch._text import counted
 
 _UNKNOWN = Path("{}", "no variable that was found", "no variable that was found")
 _MANY = 8
@@ -50,9 +50,7 @@ class Holder:
         )
 
     def __str__(self) -> str:
-        return (
-            f"{format_size(self.size_bytes):>11}  {self.device}  {describe_holding(self._stored())}"
-        )
+        return f"{format_size(self.size_bytes):>11}  {self.device}  {self._stored().describe()}"
 
 
 class Holders(list[Holder]):

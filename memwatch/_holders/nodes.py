@@ -14,7 +14,7 @@ import torch
 from torch.autograd.function import FunctionCtx
 
 from memwatch._errors import MemwatchError
-from memwatch._job import counting
+from memwatch._runtime import counting
 from memwatch._shim.interface import torch_release
 from memwatch._shim.nodes import NodeReader
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from memwatch._holders.roots import Root, is_librarys
-from memwatch._job.objects import own_attributes
+from memwatch._runtime.objects import own_attributes
 
 _SEQUENCES: tuple[Any, ...] = (list, tuple, deque, set, frozenset)
 _DEAD_ENDS = (types.ModuleType, types.FrameType, types.CodeType, types.GeneratorType)

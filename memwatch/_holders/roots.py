@@ -8,7 +8,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from memwatch._job.frames import variables_of
+from memwatch._holders.frames import variables_of
 from memwatch._shim.sources import TORCH_DIR
 
 # Each has a way to word a path that starts at it, and the path so far.

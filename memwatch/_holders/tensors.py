@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from memwatch._holders.bystanders import Bystanders
 from memwatch._holders.nodes import Nodes
-from memwatch._job.objects import own_attributes
+from memwatch._holders.other_threads import Bystanders
+from memwatch._runtime.objects import own_attributes
 
 PARAMETER, GRADIENT, STATE = "parameters", "gradients", "optimizer state"
 GRAPH = "graph"

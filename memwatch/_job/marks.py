@@ -2,8 +2,8 @@
 
 from torch.compiler import is_dynamo_compiling
 
-from memwatch._job import counting
-from memwatch._job.dynamo import never_compiled
+from memwatch._runtime import counting
+from memwatch._runtime.dynamo import never_compiled
 
 
 @never_compiled

@@ -8,10 +8,15 @@ from typing import Any, TypeVar, cast
 from torch.compiler import is_dynamo_compiling
 
 from memwatch._errors import MemwatchError
-from memwatch._job import counting, devices
-from memwatch._job.devices import DeviceLike
-from memwatch._job.dynamo import breaks_the_graph, never_compiled, passed_over, run_while_tracing
 from memwatch._record.statistics import SNAPSHOT_NAMES, UNKNOWN
+from memwatch._runtime import counting, devices
+from memwatch._runtime.devices import DeviceLike
+from memwatch._runtime.dynamo import (
+    breaks_the_graph,
+    never_compiled,
+    passed_over,
+    run_while_tracing,
+)
 from memwatch._shim.calling import Figures
 from memwatch._sizes import format_size
 

@@ -9,10 +9,10 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from memwatch._errors import MemwatchError, warn_unwatched
-from memwatch._job import counting, devices
-from memwatch._job.devices import DeviceLike
-from memwatch._job.dynamo import breaks_the_graph, never_compiled
 from memwatch._record.statistics import SNAPSHOT_NAMES, UNKNOWN
+from memwatch._runtime import counting, devices
+from memwatch._runtime.devices import DeviceLike
+from memwatch._runtime.dynamo import breaks_the_graph, never_compiled
 from memwatch._settings import torchs_variable_turns_caching_off
 from memwatch._shim.library import CPU, MAX_CUDA_DEVICES, SNAPSHOT_WINDOW, Library
 from memwatch._sizes import format_size

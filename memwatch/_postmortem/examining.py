@@ -6,18 +6,18 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from memwatch._exporter.joining import join
-from memwatch._exporter.nvml import Nvml
 from memwatch._holders.finding import Findings, find
 from memwatch._holders.tensors import GRADIENT, PARAMETER, STATE
+from memwatch._host.joining import join
+from memwatch._host.nvml import Nvml
 from memwatch._postmortem import verdict
 from memwatch._record.history import DeviceSample
 from memwatch._record.layout import SUFFIX, BadRecordError, Device, Process, Record
 from memwatch._record.oom import Holding, OomReport
 from memwatch._record.reader import Entry, read_folder, read_history
 from memwatch._record.trend import leak_rate, seconds_of
-from memwatch._report.words import printable, who
 from memwatch._shim.inspecting import OomFacts
+from memwatch._text import printable
 from memwatch._threads import within
 
 _SEARCH_SECONDS = 2
@@ -148,7 +148,7 @@ def _ask_the_host(
     host = join(entries, Nvml())
     own, *others = (row for row in host.rows if row.device.uuid == device.uuid)
     watched = {
-        who(row.entry.record.process): row.figures.get(
+        row.entry.record.process.describe(): row.figures.get(
             "driver_bytes", row.figures["reserved_bytes"]
         )
         for row in others

@@ -15,11 +15,13 @@ from pathlib import Path
 import torch
 
 from memwatch._errors import describe, say, warn
-from memwatch._job import counting
 from memwatch._record import folder, oom
 from memwatch._record.layout import Device, Process
+from memwatch._runtime import counting
 from memwatch._settings import Settings
 from memwatch._shim.inspecting import Inspecting, OomFacts
+from memwatch._sizes import format_size
+from memwatch._text import printable
 from memwatch._threads import PATIENCE_SECONDS, is_idle, native_lock, within
 
 _KEPT_BESIDES_THE_FIRST = 4
@@ -86,13 +88,12 @@ class Reporter:
         gc.disable()  # or this thread would run the job's finalizers, perhaps during a capture
         try:
             from memwatch._postmortem.examining import examine
-            from memwatch._report.words import oom_summary
 
             gpu, record_dir = facts.device, self._settings.record_dir
             about = self._process, self._gpus[gpu], self._capacities[gpu], record_dir
             # Asked only now, since a slow import may outlast the job's patience.
             report = examine(facts, *about, frame, stopped, is_fresh())
-            _say(oom_summary(report))  # before saving, which may hang
+            _say(_summary(report))  # before saving, which may hang
             self._save(report, gpu)
         except Exception as error:
             warn(f"Cannot report the OOM. {describe(error)}")
@@ -106,8 +107,6 @@ class Reporter:
             gc.enable()
 
     def _save(self, report: oom.OomReport, gpu: int) -> None:
-        from memwatch._report.words import printable
-
         settings = self._settings
         name = f"{self._process.process_uid}-{gpu}-{report.number}{oom.SUFFIX}"
         self._saved.append(name)
@@ -122,6 +121,17 @@ class Reporter:
         self._on_report()
         if saved_in:
             _say([f"More: memwatch report --dir {printable(shlex.quote(str(saved_in)))}"])
+
+
+def _summary(report: oom.OomReport) -> list[str]:
+    parts = ", ".join(f"{name} {format_size(size)}" for name, size in report.parts.items() if size)
+    return [
+        f"Out of memory in {report.process.describe()}: {report.describe_request()}.",
+        f"GPU: {parts}.",
+        *(f"Largest: {format_size(h.size_bytes)}, {h.describe()}" for h in report.holders[:1]),
+        report.describe_verdict(),
+        f"Next: {report.next_step}",
+    ]
 
 
 def _store(place: Path, name: str, data: bytes, stale: str | None) -> None:

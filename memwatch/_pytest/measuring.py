@@ -15,15 +15,15 @@ import pytest
 import torch
 
 from memwatch._holders.finding import find_apart
-from memwatch._job import counting, devices
 from memwatch._pytest.markers import Rule
 from memwatch._record.statistics import UNKNOWN
-from memwatch._report.words import counted, describe_holding, printable
+from memwatch._runtime import counting, devices
 from memwatch._settings import current_settings
 from memwatch._shim.inspecting import Block
 from memwatch._shim.library import CPU
 from memwatch._shim.sources import TORCH_DIR
 from memwatch._sizes import format_size
+from memwatch._text import counted, printable
 
 _HOLDERS = 8
 # What these allocate is kept for the next call of the compiled code, whichever test makes it.
@@ -161,7 +161,7 @@ class Measurement:
             seconds=8,
             allocated_by=lambda _, address: self._origin(live[address]),
         )
-        rows = [(row.size_bytes, describe_holding(row._stored())) for row in found.holders]
+        rows = [(row.size_bytes, row._stored().describe()) for row in found.holders]
         others: dict[tuple[bool, str | None], list[int]] = {}
         for block in blocks:
             if block.address not in found.addresses:

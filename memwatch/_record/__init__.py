@@ -1,1 +1,1 @@
-"""The per-process record: the one thing that jobs and readers share. Never imports torch."""
+"""The stored formats, which are all that jobs and readers share. Never imports torch."""

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field
 
 from memwatch._record.statistics import PHASES, STATISTIC_NAMES, UNKNOWN
 from memwatch._record.typed import checked
+from memwatch._text import printable
 
 SUFFIX = ".record"
 VERSION = 1
@@ -51,6 +52,11 @@ class Process:
     torch_version: str
     # In clock ticks since boot, or 0. With the PID, it finds the process from another namespace.
     start_ticks: int = 0
+
+    def describe(self) -> str:
+        rank = f" rank {self.rank}" if self.rank else ""
+        job_id = f" [{self.job_id}]" if self.job_id else ""
+        return printable(f"{self.job_name}{job_id}{rank} on {self.hostname}, pid {self.pid}")
 
 
 @dataclass(frozen=True)

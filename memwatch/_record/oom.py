@@ -8,6 +8,8 @@ from pathlib import Path
 from memwatch._record.layout import BadRecordError, Device, Process
 from memwatch._record.reader import open_plain_file
 from memwatch._record.typed import checked
+from memwatch._sizes import format_size
+from memwatch._text import counted, printable
 
 SUFFIX = ".oom"
 VERSION = 1
@@ -26,6 +28,14 @@ class Holding:
     held_by: str
     allocated_by: str | None
 
+    def describe(self) -> str:
+        if self.shape is None:
+            what = counted(self.count, "tensor")
+        else:
+            what = f"{self.count:,} x " * (self.count > 1) + f"{self.dtype}{self.shape}"
+        origin = f"; allocated by {self.allocated_by}" if self.allocated_by else ""
+        return printable(f"{what}, held by {self.held_by}{origin}")
+
 
 @dataclass(frozen=True)
 class OomReport:
@@ -43,6 +53,14 @@ class OomReport:
     verdict: str
     reason: str
     next_step: str
+
+    def describe_request(self) -> str:
+        limit = f", limited to {format_size(self.limit_bytes)}" if self.limit_bytes else ""
+        gpu = f"{self.device.name} ({format_size(self.capacity_bytes)}{limit})"
+        return printable(f"{gpu} refused {format_size(self.requested_bytes)}")
+
+    def describe_verdict(self) -> str:
+        return printable(f"Verdict: {self.verdict}. {self.reason}")
 
 
 def encode(report: OomReport) -> bytes:

@@ -7,16 +7,18 @@ from pathlib import Path
 import jinja2
 
 from memwatch._errors import MemwatchError
-from memwatch._report import plots, words
+from memwatch._report import plots
 from memwatch._report.survey import Survey
 from memwatch._sizes import format_size
+from memwatch._text import counted, printable, when
 
 
 def as_html(survey: Survey) -> str:
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
-    environment.filters.update(size=format_size, printable=words.printable)
+    environment.filters.update(size=format_size, printable=printable)
+    environment.globals.update(counted=counted, when=when, plots=plots)
     # A job's ranks share one scale, so that the odd one out can be seen.
     tops: dict[tuple[str, str, bool], int] = {}
     for view in survey.processes:
@@ -24,7 +26,7 @@ def as_html(survey: Survey) -> str:
             key = view.process.job_name, view.process.job_id, device.device.name == "cpu"
             tops[key] = max([tops.get(key, 0), *(s.peak_reserved_bytes for s in device.history)])
     template = environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
-    return template.render(survey=survey, tops=tops, words=words, plots=plots, now=time.time())
+    return template.render(survey=survey, tops=tops, now=time.time())
 
 
 def write_page(survey: Survey, path: Path) -> None:

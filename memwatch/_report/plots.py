@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from memwatch._report.words import duration
 from memwatch._sizes import format_size
+from memwatch._text import duration
 
 WIDTH, HEIGHT = 300, 100
 _COLUMNS = 150

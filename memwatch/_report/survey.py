@@ -8,15 +8,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from memwatch._errors import MemwatchError
-from memwatch._exporter.joining import join
-from memwatch._exporter.nvml import Gpu, GpuSource
+from memwatch._host.joining import join
+from memwatch._host.nvml import Gpu, GpuSource
 from memwatch._record import layout, oom
 from memwatch._record.history import DeviceSample, HostSample
 from memwatch._record.layout import BadRecordError, Device, Process
 from memwatch._record.reader import Entry, read_folder, read_history
 from memwatch._record.trend import LONG_SECONDS, leak_rate, seconds_of
-from memwatch._report.words import duration, when
 from memwatch._sizes import format_size
+from memwatch._text import duration, when
 
 RUNNING, EXITED, KILLED, HOST_KILLED = "running", "exited", "killed", "killed for host memory"
 UNKNOWN = "unknown"

@@ -6,8 +6,8 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from memwatch._report.survey import RUNNING, DeviceView, ProcessView, Survey
-from memwatch._report.words import counted, printable, sparkline
 from memwatch._sizes import format_size
+from memwatch._text import counted, printable, sparkline
 
 _BAR_WIDTH = 20
 _WIDE = 110  # columns, from which there is room for everything

@@ -3,30 +3,30 @@
 from collections.abc import Iterator
 
 from memwatch._record.oom import OomReport
-from memwatch._report import words
 from memwatch._report.survey import DeviceView, ProcessView, Survey
 from memwatch._sizes import format_size
+from memwatch._text import counted, duration, printable, sparkline, when
 
 _SPARKLINE_WIDTH = 60
 
 
 def as_text(survey: Survey) -> str:
     blocks = ["\n".join(_process(view)) for view in survey.processes]
-    skipped = [words.printable(f"Skipped {path}: {why}.") for path, why in survey.skipped.items()]
+    skipped = [printable(f"Skipped {path}: {why}.") for path, why in survey.skipped.items()]
     return "\n\n".join(
         [*(blocks or ["No watched process was found."]), *filter(None, ["\n".join(skipped)])]
     )
 
 
 def _process(view: ProcessView) -> Iterator[str]:
-    yield words.who(view.process)
+    yield view.process.describe()
     yield f"  {view.describe_state()}"
     if view.host:
         yield f"  Host memory: {view.describe_host()}."
     for device in view.devices:
         yield from _device(device)
     if unreported := view.oom_count - len(view.ooms):
-        yield f"  {words.counted(unreported, 'OOM')} without a report."
+        yield f"  {counted(unreported, 'OOM')} without a report."
     for report in view.ooms:
         yield ""
         yield from _oom(report)
@@ -44,27 +44,26 @@ def _device(view: DeviceView) -> Iterator[str]:
         for name, title in names.items()
         if (key := f"{name}_bytes") in view.figures
     )
-    yield words.printable(f"  {view.device.name}: {figures}; {view.describe_trend()}.")
+    yield printable(f"  {view.device.name}: {figures}; {view.describe_trend()}.")
     largest = sorted(view.modules.items(), key=lambda item: -item[1])[:5]
     for (module, phase), size_bytes in largest:
-        yield words.printable(f"    {format_size(size_bytes):>11}  {module} {phase}".rstrip())
+        yield printable(f"    {format_size(size_bytes):>11}  {module} {phase}".rstrip())
 
 
 def _oom(report: OomReport) -> Iterator[str]:
-    when = words.when(report.unix_seconds)
-    yield f"OOM {report.number} at {when}: {words.describe_request(report)}."
-    yield words.verdict_line(report)
-    yield words.printable(f"Next: {report.next_step}")
+    yield f"OOM {report.number} at {when(report.unix_seconds)}: {report.describe_request()}."
+    yield report.describe_verdict()
+    yield printable(f"Next: {report.next_step}")
     sections = {
         "The GPU": list(report.parts.items()),
         "Watched processes on it": list(report.neighbours.items()),
-        "Largest holders": [(words.describe_holding(h), h.size_bytes) for h in report.holders],
+        "Largest holders": [(h.describe(), h.size_bytes) for h in report.holders],
     }
     for title, rows in sections.items():
         yield from [f"  {title}:"] * bool(rows)
-        yield from (words.printable(f"    {format_size(size):>11}  {name}") for name, size in rows)
+        yield from (printable(f"    {format_size(size):>11}  {name}") for name, size in rows)
     if len(report.curve) > 1:
         peaks = [point[2] for point in report.curve]
-        length = words.duration(report.curve[-1][0] - report.curve[0][0])
+        length = duration(report.curve[-1][0] - report.curve[0][0])
         yield f"  Allocated over the last {length}, up to {format_size(max(peaks))}:"
-        yield f"    {words.sparkline(peaks, _SPARKLINE_WIDTH)}"
+        yield f"    {sparkline(peaks, _SPARKLINE_WIDTH)}"

@@ -11,7 +11,7 @@ from typing import Any
 from torch.compiler import is_dynamo_compiling
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from memwatch._job.dynamo import never_compiled
+from memwatch._runtime.dynamo import never_compiled
 from memwatch._shim.tracing import Tracing
 
 _MOST_WRAPPERS = 32

@@ -7,14 +7,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from memwatch._errors import MemwatchError, describe, raise_if_the_jobs, warn
-from memwatch._job import counting, devices
-from memwatch._job.dynamo import breaks_the_graph, never_compiled
-from memwatch._job.identity import describe_process
 from memwatch._record.layout import Process
+from memwatch._record.timelines import SUFFIX
+from memwatch._runtime import counting, devices
+from memwatch._runtime.dynamo import breaks_the_graph, never_compiled
+from memwatch._runtime.identity import describe_process
 from memwatch._settings import Settings, current_settings
 from memwatch._threads import within
-from memwatch._timeline.following import follow_spans
-from memwatch._timeline.merging import SUFFIX
+from memwatch._timeline.instrumenting import follow_spans
 
 
 def _title(process: Process) -> str:

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from memwatch._job.dynamo import never_compiled
-from memwatch._job.objects import when_freed
+from memwatch._runtime.dynamo import never_compiled
+from memwatch._runtime.objects import when_freed
 from memwatch._shim.tracing import GRAPH_CAPTURE, Tracing
 
 

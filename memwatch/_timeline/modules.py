@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from memwatch._job.dynamo import passed_over
+from memwatch._runtime.dynamo import passed_over
 from memwatch._shim.tracing import NO_MODULE, Tracing
 from memwatch._timeline.names import Names
 

@@ -11,8 +11,8 @@ from typing import Any
 
 from torch import nn
 
-from memwatch._job.dynamo import never_compiled
-from memwatch._job.objects import live_instances, own_attributes, when_freed
+from memwatch._runtime.dynamo import never_compiled
+from memwatch._runtime.objects import live_instances, own_attributes, when_freed
 from memwatch._shim.tracing import Tracing
 
 # Where a wrapper keeps the module that it stands for. These are left out of paths.

@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import nn
 
-from memwatch._hook import after_import
-from memwatch._job.dynamo import never_compiled
-from memwatch._job.objects import live_instances
+from memwatch._imports import after_import
+from memwatch._runtime.dynamo import never_compiled
+from memwatch._runtime.objects import live_instances
 from memwatch._shim.tracing import NO_MODULE, Tracing
 
 _HOME = "torch._dynamo.eval_frame"

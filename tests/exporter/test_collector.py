@@ -8,10 +8,10 @@ from prometheus_client.openmetrics import parser as openmetrics
 
 import memwatch
 from memwatch._exporter.collector import RecordCollector
-from memwatch._exporter.nvml import Gpu
 from memwatch._exporter.server import serving
+from memwatch._host.nvml import Gpu
+from memwatch._host.processes import start_ticks
 from memwatch._record.layout import Device
-from memwatch._record.processes import start_ticks
 from memwatch._record.statistics import STATISTIC_NAMES
 from tests.support import (
     GPU0,

@@ -86,7 +86,7 @@ def test_the_jobs_table_holds_nothing_of_ours(python):
 def test_the_job_always_gets_the_lowest_number_while_the_record_is_copied(python, tmp_path):
     code = """
         import os, time, torch
-        from memwatch._job import copying
+        from memwatch._startup import copying
         copying.EVERY_SECONDS = 0.001
         while not os.path.exists("lasting"):
             time.sleep(0.01)

@@ -122,7 +122,7 @@ hang(), print(memwatch.enable())
 def test_no_exit_waits_for_a_copy_that_is_made_already(python, tmp_path, cuda, method):
     (tmp_path / "job.py").write_text(f"""
 import multiprocessing, signal, torch
-from memwatch._job import copying
+from memwatch._startup import copying
 start = copying.start_unseen
 def start_with_endless_patience(work):
     wait = start(work)

@@ -11,9 +11,9 @@ from contextlib import suppress
 import torch
 
 import memwatch
-from memwatch._job import counting
 from memwatch._pytest.markers import memwatch_limit
 from memwatch._pytest.measuring import Measurement
+from memwatch._runtime import counting
 
 hammer = ctypes.CDLL(sys.argv[1]).hammer
 GPUS = torch.cuda.device_count() if "cuda" in os.environ["MEMWATCH_DEVICES"] else 0

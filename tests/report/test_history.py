@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from memwatch._job.cgroup import limiting_cgroup
+from memwatch._host.cgroup import limiting_cgroup
 from memwatch._record.history import SERIES_BYTES, decode_device
 from memwatch._record.reader import read_folder, read_history
 from memwatch._shim.sources import SOURCE_DIR
@@ -81,7 +81,7 @@ def test_a_kill_for_host_memory_is_told_from_any_other(python, tmp_path, version
             f"{names[2]}inactive_file {half}\n{names[2]}active_file {half}\n"
         )
         code = f"""
-            import memwatch._job.recording as recording, memwatch, os, time, torch
+            import memwatch._startup.recording as recording, memwatch, os, time, torch
             recording.limiting_cgroup = lambda: "{cgroup}"
             os.environ["MEMWATCH_JOB"] = "{job}"
             memwatch.enable(), torch.ones(9), time.sleep(0.3), os.kill(os.getpid(), 9)

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from memwatch._errors import MemwatchError
-from memwatch._timeline.merging import merge
+from memwatch._record.timelines import merge
 from tests.support import MiB, free_port, warnings_in
 from tests.timeline.traces import Trace
 

@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from memwatch._exporter.nvml import Gpu, GpuSource
-from memwatch._record import processes
+from memwatch._host import processes
+from memwatch._host.nvml import Gpu, GpuSource
 from memwatch._record.layout import Device
 from memwatch._record.reader import Entry
 

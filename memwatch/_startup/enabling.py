@@ -1,11 +1,11 @@
 """enable(): what MEMWATCH=1 does."""
 
 from memwatch._errors import MemwatchError, describe, warn, warn_unwatched
-from memwatch._job import counting, devices
-from memwatch._job.dynamo import breaks_the_graph
-from memwatch._job.managing import manage_cuda
-from memwatch._job.recording import Recorder
+from memwatch._runtime import counting, devices
+from memwatch._runtime.dynamo import breaks_the_graph
 from memwatch._settings import Settings, current_settings
+from memwatch._startup.managing import manage_cuda
+from memwatch._startup.recording import Recorder
 
 _enabled: bool | None = None
 
@@ -48,7 +48,7 @@ def _enable() -> bool:
 def _start_spans(settings: Settings) -> None:
     try:
         from memwatch._timeline.closures import follow_closures
-        from memwatch._timeline.following import follow_spans
+        from memwatch._timeline.instrumenting import follow_spans
 
         tracing = follow_spans()
         if settings.charges_modules:

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from memwatch._exporter.nvml import Gpu, Nvml
+from memwatch._host.nvml import Gpu, Nvml
 from tests.support import eventually
 
 

@@ -9,7 +9,6 @@ import os
 import sys
 from pathlib import Path
 
-import memwatch
 from memwatch._errors import MemwatchError, describe, raise_if_the_jobs, warn
 from memwatch._record.folder import make_folder
 from memwatch._shim.library import Library
@@ -23,7 +22,7 @@ posix.chdir("/")
 import json
 path, *arguments = json.loads(sys.argv[1])
 sys.path += path
-from memwatch._exporter.attendant import attend
+from memwatch._exporter.daemon import attend
 attend(*arguments, detach=sys.argv[2] == "detach")
 """
 _NOT_PASSED_ON = ("MEMWATCH", "PYTHONPATH", "PYTHONINSPECT", "PROMETHEUS_", "prometheus_")
@@ -63,6 +62,6 @@ class Listener:
             raise MemwatchError("This program has no Python interpreter to run the server in.")
         entries = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
         installed_first = sorted(entries, key=lambda entry: "-packages" not in entry)
-        path = [str(Path(memwatch.__file__).parents[1]), *installed_first]
+        path = [str(Path(__file__).parents[2]), *installed_first]
         arguments = json.dumps([path, name, self._host, self._port, str(self._folder)])
         return [sys.executable, "-S", "-c", _BOOTSTRAP, arguments]

@@ -1,6 +1,6 @@
 """Puts in all that makes spans. It stays in, and does next to nothing while none are wanted."""
 
-from memwatch._job import counting
+from memwatch._runtime import counting
 from memwatch._shim.sources import torch_has_cuda
 from memwatch._shim.tracing import Tracing
 from memwatch._timeline.graphs import follow_graphs

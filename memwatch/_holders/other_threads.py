@@ -9,7 +9,7 @@ import types
 from collections.abc import Collection
 from functools import cache
 
-from memwatch._holders import apart
+from memwatch._holders import search_thread
 from memwatch._holders.roots import is_librarys
 
 _WAITING = ("/threading.py", "/queue.py", "/selectors.py", "/multiprocessing/connection.py")
@@ -37,7 +37,9 @@ def _may_train(top: types.FrameType) -> bool:
         return False
     frame: types.FrameType | None = top
     while frame is not None and not _is_trainers(frame.f_code.co_filename):
-        if frame.f_code is apart.run_apart.__code__:  # it waits, and is in no signal handler
+        if (
+            frame.f_code is search_thread.run_apart.__code__
+        ):  # it waits, and is in no signal handler
             return False
         frame = frame.f_back
     return frame is not None

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from memwatch._exporter.attendant import wait_for_jobs
+from memwatch._exporter.daemon import wait_for_jobs
 from tests.support import eventually, free_port, needs_command, scrape, start_server, warnings_in
 
 RANK = """

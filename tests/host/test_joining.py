@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from memwatch._exporter import joining
-from memwatch._exporter.nvml import Gpu
+from memwatch._host import joining
+from memwatch._host.nvml import Gpu
 from memwatch._record.layout import Record
 from memwatch._record.reader import Entry
 from tests.support import GPU0, PROCESS

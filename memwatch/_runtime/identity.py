@@ -13,8 +13,8 @@ from typing import NamedTuple
 import torch
 
 from memwatch._errors import raise_if_the_jobs
+from memwatch._host.processes import start_ticks
 from memwatch._record.layout import MAX_LABEL_LENGTH, Process
-from memwatch._record.processes import start_ticks
 from memwatch._settings import Settings
 from memwatch._threads import within
 

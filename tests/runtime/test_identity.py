@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from memwatch._job import identity
-from memwatch._job.identity import describe_process
 from memwatch._record.reader import read_folder
+from memwatch._runtime import identity
+from memwatch._runtime.identity import describe_process
 from memwatch._settings import Settings
 
 SLURM = {"SLURM_JOB_NAME": "pretrain", "SLURM_JOB_ID": "77", "SLURM_PROCID": "1"}

@@ -11,20 +11,21 @@ from typing import TYPE_CHECKING
 import torch
 
 from memwatch._errors import MemwatchError, describe, raise_if_the_jobs, warn, warn_unwatched
-from memwatch._job import counting, devices, roles
-from memwatch._job.cgroup import limiting_cgroup
-from memwatch._job.copying import Copier
-from memwatch._job.identity import describe_process
+from memwatch._host.cgroup import limiting_cgroup
 from memwatch._postmortem.reporter import Reporter
 from memwatch._record import folder
 from memwatch._record.layout import Device, Process, encode_head
 from memwatch._record.statistics import UNKNOWN
+from memwatch._runtime import counting, devices
+from memwatch._runtime.identity import describe_process
 from memwatch._settings import Settings
 from memwatch._shim.library import CPU, Library
+from memwatch._startup import roles
+from memwatch._startup.copying import Copier
 from memwatch._threads import native_lock, within
 
 if TYPE_CHECKING:
-    from memwatch._job.listening import Listener
+    from memwatch._startup.listening import Listener
     from memwatch._timeline.files import ProcessTimeline
 
 
@@ -55,7 +56,7 @@ class Recorder:
 
             self._timeline = ProcessTimeline(self._settings.timeline_dir, self._settings)
         if self._settings.listen:
-            from memwatch._job.listening import Listener
+            from memwatch._startup.listening import Listener
 
             self._listener = Listener(self._shim, *self._settings.listen, self._settings.record_dir)
             self._listener.join(has_record=False)
