@@ -19,7 +19,7 @@ __all__ = [
     "timeline",
 ]
 
-_HOMES = {
+_MODULE_OF = {
     "__version__": "memwatch._version",
     "Snapshot": "memwatch._job.snapshots",
     "enable": "memwatch._startup.enabling",
@@ -43,9 +43,9 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        if name not in _HOMES:
+        if name not in _MODULE_OF:
             raise AttributeError(f"module 'memwatch' has no attribute {name!r}")
-        value = globals()[name] = getattr(__import__(_HOMES[name], fromlist=[name]), name)
+        value = globals()[name] = getattr(__import__(_MODULE_OF[name], fromlist=[name]), name)
         return value
 
     def __dir__() -> list[str]:

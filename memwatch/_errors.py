@@ -3,8 +3,8 @@
 import os
 import sys
 
-_PATIENCE_SECONDS = 1
-_already_said: set[str] = set()
+_TIMEOUT_SECONDS = 1
+_already_warned: set[str] = set()
 
 
 class MemwatchError(RuntimeError):
@@ -13,10 +13,10 @@ class MemwatchError(RuntimeError):
     __module__ = "memwatch"
 
 
-def raise_if_the_jobs(error: BaseException | None) -> None:
-    """A signal handler or a debugger can raise in the middle of any code on the job's thread.
+def reraise_if_from_job(error: BaseException | None) -> None:
+    """Call before swallowing an error: the job's signal handler or debugger may have raised it.
 
-    Its frame is in the traceback, and has been handed the frame that it interrupted.
+    Such a frame is in the traceback. It is an installed handler, or has its caller as an argument.
     """
     import signal
 
@@ -36,9 +36,9 @@ def raise_if_the_jobs(error: BaseException | None) -> None:
 def describe(error: BaseException) -> str:
     """The message of a foreseen fault; for any other, its type as well.
 
-    Every guard that lets the job run on comes here, so this raises again what is no fault at all.
+    Every `except` that lets the job run on calls this, so it re-raises the job's own exceptions.
     """
-    raise_if_the_jobs(error)
+    reraise_if_from_job(error)
     if isinstance(error, MemwatchError):
         return str(error)
     return f"Unexpected {type(error).__name__}: {error}."
@@ -49,13 +49,13 @@ def warn(message: str) -> None:
 
     The warnings module is no use here: a job that turns warnings into errors would die of it.
     """
-    if message in _already_said:
+    if message in _already_warned:
         return
-    _already_said.add(message)
-    say(f"memwatch: {' '.join(message.splitlines())}\n")
+    _already_warned.add(message)
+    write_stderr(f"memwatch: {' '.join(message.splitlines())}\n")
 
 
-def say(text: str) -> None:
+def write_stderr(text: str) -> None:
     """Write to stderr, which may be closed, full, None or anything else that the job put there."""
     try:
         stream = sys.stderr
@@ -63,16 +63,16 @@ def say(text: str) -> None:
         if is_replaced or stream.fileno() != 2:
             stream.write(text)
             stream.flush()
-        # A stderr is inherited. What is not is a file that the job opened after closing its stderr.
+        # If descriptor 2 is not inheritable, the job has closed stderr and opened a file there.
         elif os.get_inheritable(2):
-            from memwatch._threads import within
+            from memwatch._threads import call_with_timeout
 
-            # Past the stream's buffer, where a line that failed would change the exit status; and
-            # on a thread, which takes no SIGPIPE.
+            # Unbuffered, since a failed flush at exit would change the exit status. On a thread
+            # that blocks signals, so that a closed pipe raises no SIGPIPE.
             data = text.encode(stream.encoding, "backslashreplace")
-            within(lambda: os.write(2, data), _PATIENCE_SECONDS)
+            call_with_timeout(lambda: os.write(2, data), _TIMEOUT_SECONDS)
     except Exception as error:
-        raise_if_the_jobs(error)
+        reraise_if_from_job(error)
 
 
 def warn_unwatched(cause: BaseException) -> None:

@@ -131,7 +131,7 @@ def _suffix(name: str) -> str:
     return re.sub("[^A-Z0-9]", "", name.upper()).removeprefix("MEMWATCH")
 
 
-def _is_meant_for_us(name: str) -> bool:
+def _looks_like_a_setting(name: str) -> bool:
     """MEMWATCHDIR is, and MEMWATCHER_LEVEL is not."""
     start = re.match(r"\s*MEMWATCH([A-Z]?)", name, re.IGNORECASE)
     return start is not None and (not start[1] or _suffix(name) in map(_suffix, _VARIABLES))
@@ -150,7 +150,7 @@ def parse_settings(environ: Mapping[str, str]) -> Settings:
     """Never raises: a bad value leaves its default in force and is listed in `problems`."""
     values: dict[str, Any] = {}
     problems = []
-    for name in sorted(filter(_is_meant_for_us, environ)):
+    for name in sorted(filter(_looks_like_a_setting, environ)):
         text = _unquoted(environ[name].strip())
         if not text or _KUBERNETES_LINK.fullmatch(name):
             continue
@@ -173,5 +173,5 @@ def current_settings() -> Settings:
     return parse_settings(os.environ)
 
 
-def torchs_variable_turns_caching_off() -> bool:
+def torch_env_disables_caching() -> bool:
     return os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING") == "1"

@@ -14,18 +14,18 @@ def printable(text: str) -> str:
     return re.sub(_UNPRINTABLE, lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
-def counted(count: int, noun: str) -> str:
+def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{('es' if noun.endswith('s') else 's') * (count != 1)}"
 
 
-def when(unix_seconds: float) -> str:
+def format_time(unix_seconds: float) -> str:
     try:
         return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(unix_seconds))
     except (OverflowError, OSError, ValueError):
         return "an unknown time"
 
 
-def duration(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
         if seconds >= 2 * length:
             return f"{seconds / length:.0f} {unit}"

@@ -1,4 +1,4 @@
-"""Threads that the job does not notice, and what the job's own are doing."""
+"""Helper threads that are hidden from the job, and a test of whether a thread is idle."""
 
 import _thread
 import errno
@@ -12,18 +12,18 @@ from pathlib import Path
 from traceback import walk_tb
 from typing import Any, TypeVar
 
-PATIENCE_SECONDS = 5.0
+TIMEOUT_SECONDS = 5.0
 _IDLE_SECONDS = 0.02
 
 _Result = TypeVar("_Result")
 
-# A copy of its own, since gevent and eventlet turn the shared module's threads into greenlets.
+# A private copy, since gevent and eventlet turn the shared module's threads into greenlets.
 _native: Any = module_from_spec(ModuleSpec("_thread", BuiltinImporter))  # type: ignore[arg-type]
 BuiltinImporter.exec_module(_native)
 native_lock: Callable[[], _thread.LockType] = _native.allocate_lock
 
 
-def start_unseen(work: Callable[[], object]) -> Callable[[float], bool]:
+def start_hidden_thread(work: Callable[[], object]) -> Callable[[float], bool]:
     """Returns a function that waits so many seconds for the work, and says whether it is done.
 
     The thread is not in threading.enumerate(), all of which some jobs join. It takes no signal,
@@ -50,7 +50,7 @@ def start_unseen(work: Callable[[], object]) -> Callable[[float], bool]:
     return lambda seconds: is_done or running.acquire(timeout=seconds)
 
 
-def within(work: Callable[[], _Result], seconds: float = PATIENCE_SECONDS) -> _Result:
+def call_with_timeout(work: Callable[[], _Result], seconds: float = TIMEOUT_SECONDS) -> _Result:
     """For what may hang, such as a disk. Raises TimeoutError if it does, and the work goes on.
 
     The work must import nothing: its caller may be in the middle of `import torch`.
@@ -66,7 +66,7 @@ def within(work: Callable[[], _Result], seconds: float = PATIENCE_SECONDS) -> _R
 
     wait = None
     try:
-        wait = start_unseen(attempt)
+        wait = start_hidden_thread(attempt)
     except RuntimeError as error:  # a limit on threads, or an early Python 3.12 that is exiting
         if len([*walk_tb(error.__traceback__)]) > 2:  # raised deeper, by a signal handler
             raise
@@ -80,7 +80,7 @@ def within(work: Callable[[], _Result], seconds: float = PATIENCE_SECONDS) -> _R
 
 
 def is_idle(ident: int) -> bool:
-    """Whether a living thread sleeps for a while on end, though the GIL is there to be had."""
+    """Whether a live thread stays asleep and uses no CPU while this one lets go of the GIL."""
     native_id = next((t.native_id for t in threading.enumerate() if t.ident == ident), None)
     try:
         clock = time.pthread_getcpuclockid(ident)

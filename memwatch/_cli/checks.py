@@ -1,4 +1,4 @@
-"""The checks behind `memwatch doctor`. Each fails apart from the others."""
+"""The checks behind `memwatch doctor`. One that fails does not stop the others."""
 
 import os
 import shlex
@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from memwatch._errors import MemwatchError, describe
-from memwatch._settings import ALL_DEPTHS, Settings, torchs_variable_turns_caching_off
+from memwatch._settings import ALL_DEPTHS, Settings, torch_env_disables_caching
 from memwatch._sizes import format_size
 
 
@@ -40,9 +40,13 @@ def effective_settings(settings: Settings) -> dict[str, str]:
         from memwatch._shim.cache import cache_folders
 
         kinds, caches = watched_kinds(settings), cache_folders(settings)
-    torchs = "on" if torchs_variable_turns_caching_off() else "off"
+    torch_default = "on" if torch_env_disables_caching() else "off"
     depth = settings.timeline_gpu_depth
-    switches = {True: "on", False: "off", None: f"{torchs}, as PYTORCH_NO_CUDA_MEMORY_CACHING is"}
+    switches = {
+        True: "on",
+        False: "off",
+        None: f"{torch_default}, as PYTORCH_NO_CUDA_MEMORY_CACHING is",
+    }
     return {
         "MEMWATCH": "on" if settings.enabled else "off (set it to 1 for the jobs to be watched)",
         "MEMWATCH_NO_CACHING": switches[settings.no_caching],
@@ -97,10 +101,10 @@ def _cached_shim(settings: Settings) -> Path | None:
     return cache.find_library(settings, sources.library_name())
 
 
-def _needed_only_to_build(settings: Settings, lack: MemwatchError) -> Finding:
+def _needed_only_to_build(settings: Settings, missing: MemwatchError) -> Finding:
     if _cached_shim(settings) is None:
-        return Finding("problem", str(lack))
-    return Finding("note", f"Not needed until torch or memwatch changes. {lack}")
+        return Finding("problem", str(missing))
+    return Finding("note", f"Not needed until torch or memwatch changes. {missing}")
 
 
 def _compiler(settings: Settings) -> Finding:
@@ -108,8 +112,8 @@ def _compiler(settings: Settings) -> Finding:
 
     try:
         command = toolchain.find_compiler()
-    except MemwatchError as lack:
-        return _needed_only_to_build(settings, lack)
+    except MemwatchError as missing:
+        return _needed_only_to_build(settings, missing)
     done = subprocess.run([*command, "--version"], capture_output=True, text=True, timeout=30)
     if done.returncode != 0:
         broken = MemwatchError(f"{command[0]} does not run. Reinstall it, or set CXX to another.")
@@ -125,8 +129,8 @@ def _headers(settings: Settings) -> Finding:
         if not sources.torch_has_cuda():
             return Finding("ok", "torch's are installed")
         toolchain.find_cuda_headers()
-    except MemwatchError as lack:
-        return _needed_only_to_build(settings, lack)
+    except MemwatchError as missing:
+        return _needed_only_to_build(settings, missing)
     return Finding("ok", "torch's and CUDA's are installed")
 
 

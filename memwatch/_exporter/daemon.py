@@ -1,6 +1,6 @@
 """The process that serves MEMWATCH_LISTEN, for as long as any job is connected to it.
 
-It is apart from the jobs, so no rank's exit or GIL can stop it, and no job imports
+It is separate from the jobs, so no rank's exit or GIL can stop it, and no job imports
 prometheus_client, whose multiprocess mode is fixed at import.
 """
 
@@ -19,11 +19,11 @@ from memwatch._exporter.ports import idle_name, open_port
 
 # Lets a scrape see how the last job ended, at Prometheus's default interval of a minute.
 LINGER_SECONDS = 90
-_PATIENCE_SECONDS = 5
+_TIMEOUT_SECONDS = 5
 _CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 
 
-def attend(name: str, host: str, port: int, folder: str, *, detach: bool) -> None:
+def run_daemon(name: str, host: str, port: int, folder: str, *, detach: bool) -> None:
     """The job reads stdout to its end, and takes any text there for the reason of a failure."""
     os.setsid()  # out of reach of Ctrl-C, and of a kill of the rank's group
     signal.pthread_sigmask(signal.SIG_SETMASK, [])  # the thread that started it blocks them all
@@ -48,8 +48,8 @@ def attend(name: str, host: str, port: int, folder: str, *, detach: bool) -> Non
 
 
 def _claim(name: str) -> socket.socket | None:
-    """None if another rank's server has the name, once that listens."""
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    """Binds the name. Returns None if another rank's server is listening on it."""
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
     claim = socket.socket(socket.AF_UNIX)
     while time.monotonic() < deadline:
         try:
@@ -69,8 +69,8 @@ def _claim(name: str) -> socket.socket | None:
 def wait_for_jobs(claim: socket.socket, port: int, linger_seconds: float) -> None:
     """Returns when no job has been connected for a while, or none is and the port is wanted.
 
-    Also when a job has adopted this process, and might wait for it for ever. That job then starts
-    another, which is no child of its own.
+    Also when this process has been reparented to a job, whose wait() might block on it for ever.
+    That job then starts another server, which is not its child.
     """
     jobs = selectors.DefaultSelector()
     jobs.register(claim, selectors.EVENT_READ)
@@ -89,7 +89,7 @@ def wait_for_jobs(claim: socket.socket, port: int, linger_seconds: float) -> Non
 
 
 def _linger(claim: socket.socket, port: int, seconds: float) -> bool:
-    """Returns whether a new job has come."""
+    """Waits for a new job, or for a server that wants the port. Returns whether a job came."""
     idle = socket.socket(socket.AF_UNIX)
     with selectors.DefaultSelector() as waiting:
         waiting.register(claim, selectors.EVENT_READ)
@@ -101,5 +101,5 @@ def _linger(claim: socket.socket, port: int, seconds: float) -> bool:
     if job_has_come:
         idle.close()
     else:
-        idle.detach()  # left open until the exit, which is what its caller waits for
+        idle.detach()  # the server that wants the port waits for this to close, at our exit
     return job_has_come

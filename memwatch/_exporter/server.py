@@ -27,16 +27,16 @@ class _Server(ThreadingHTTPServer):
         self.socket.close()
         self.socket = listening
         self._collector = RecordCollector(folder, Nvml())
-        self._one_scrape = threading.Lock()  # so that memory does not grow with the scrapers
+        self._scrape_lock = threading.Lock()  # so that memory does not grow with the scrapers
 
     def scrape(self, accept: str) -> tuple[bytes, str]:
         """The metrics and their content type, in the format that the Accept header asks for."""
         encode, content_type = choose_encoder(accept)
-        with self._one_scrape:
+        with self._scrape_lock:
             return encode(self._collector), content_type
 
     def handle_error(self, *_: Any) -> None:
-        """A scraper that hangs up is no news."""
+        """Prints no traceback when a scraper hangs up."""
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -11,24 +11,24 @@ from typing import NamedTuple
 
 import torch
 
-from memwatch._holders.nodes import CAN_READ_SAVED, harmless_nodes
-from memwatch._holders.other_threads import Bystanders
+from memwatch._holders.nodes import CAN_READ_SAVED, safe_node_reader
+from memwatch._holders.other_threads import OtherThreads
 from memwatch._holders.paths import Path, Search
-from memwatch._holders.roots import far_roots, near_roots
-from memwatch._holders.search_thread import run_apart
-from memwatch._holders.tensors import GRAPH, Inventory, Keeper, Storage
+from memwatch._holders.roots import library_roots, user_roots
+from memwatch._holders.search_thread import run_on_search_thread
+from memwatch._holders.tensors import GRAPH, Inventory, Owner, Storage
 from memwatch._record.oom import Holding
 from memwatch._runtime import counting, devices
 from memwatch._runtime.devices import DeviceLike
 from memwatch._runtime.dynamo import breaks_the_graph
 from memwatch._runtime.objects import live_instances
 from memwatch._sizes import format_size
-from memwatch._text import counted
+from memwatch._text import plural
 
 _UNKNOWN = Path("{}", "no variable that was found", "no variable that was found")
-_MANY = 8
+_MIN_COLLECTION_ITEMS = 8
 # Listing more would take seconds and much memory. Then only what variables lead to is found.
-_MOST_OBJECTS = 10_000_000
+_MAX_OBJECTS = 10_000_000
 
 
 @dataclass(frozen=True)
@@ -89,61 +89,61 @@ def find(
     seconds: float,
     allocated_by: Callable[[str, int], str | None] = module_that_allocated,
     stopped_threads: Sequence[int] = (),
-    is_awaited: Callable[[], bool] = lambda: True,
+    should_continue: Callable[[], bool] = lambda: True,
 ) -> Findings:
     """The callables take a storage's device and address. What is returned holds no tensor.
 
-    It runs on the calling thread. For one of the job's threads there is find_apart().
+    It runs on the calling thread. From a job's thread, use find_on_search_thread().
     """
 
-    def within(share: float) -> Callable[[], bool]:
+    def budget(share: float) -> Callable[[], bool]:
         deadline = monotonic() + share * seconds
-        return lambda: monotonic() < deadline and is_awaited()
+        return lambda: monotonic() < deadline and should_continue()
 
-    nodes = harmless_nodes()
-    bystanders = Bystanders({threading.get_ident(), *stopped_threads})
+    nodes = safe_node_reader()
+    other_threads = OtherThreads({threading.get_ident(), *stopped_threads})
     with torch._C.DisableTorchFunction():
-        inventory, search = Inventory(bystanders, nodes), Search()
-        if sys.getallocatedblocks() < _MOST_OBJECTS:
+        inventory, search = Inventory(other_threads, nodes), Search()
+        if sys.getallocatedblocks() < _MAX_OBJECTS:
             for kind in (torch.Tensor, torch.optim.Optimizer):
-                inventory.add(live_instances(kind), within(1 / 2))
+                inventory.add(live_instances(kind), budget(1 / 2))
         # The libraries' objects are many, and seldom hold much.
-        for roots in (near_roots, far_roots):
-            search.spread(roots(frame), within(1 / 4))
-            inventory.add(search.found, within(1 / 4))  # frozen ones among them
-            inventory.add_graphs(search.paths.__contains__, within(1 / 4))
+        for roots in (user_roots, library_roots):
+            search.explore(roots(frame), budget(1 / 4))
+            inventory.add(search.found, budget(1 / 4))  # which include those frozen by gc.freeze()
+            inventory.add_graphs(search.paths.__contains__, budget(1 / 4))
             storages = [storage for key, storage in inventory.storages.items() if is_wanted(*key)]
-            lost = [s for s in storages if not any(id(k.tensor) in search.paths for k in s.keepers)]
+            lost = [s for s in storages if not any(id(k.tensor) in search.paths for k in s.owners)]
             if 50 * sum(s.size_bytes for s in lost) <= sum(s.size_bytes for s in storages):
                 break
-        inventory.add_graphs(lambda _: True, within(1 / 8))
+        inventory.add_graphs(lambda _: True, budget(1 / 8))
     storages = [storage for key, storage in inventory.storages.items() if is_wanted(*key)]
     held, roles = [], Counter[str | None]()
     for storage in storages:
-        keeper = min(storage.keepers, key=lambda each: _obscurity(each, search.paths))
-        key = id(keeper.tensor)
+        owner = min(storage.owners, key=lambda each: _owner_rank(each, search.paths))
+        key = id(owner.tensor)
         # A view of a part would give a shape that does not explain the size.
-        form = next((each for each in (keeper, *storage.keepers) if each.is_whole), keeper)
+        form = next((each for each in (owner, *storage.owners) if each.is_whole), owner)
         path, terms = search.paths.get(key, _UNKNOWN), inventory.terms.get(key, 1)
         origin = allocated_by(storage.device, storage.address)
-        held.append(_Held(storage, path, keeper.how, key, terms, origin, form.shape, form.dtype))
+        held.append(_Held(storage, path, owner.how, key, terms, origin, form.shape, form.dtype))
         roles[storage.role] += storage.size_bytes
     addresses = {storage.address for storage in storages}
-    was_still = not bystanders.have_stirred
+    were_idle = not other_threads.were_active
     collection = _largest_collection(held)
-    has_graphs = was_still and CAN_READ_SAVED and nodes is not None
-    return Findings(_grouped(held), roles, collection, addresses, was_still, has_graphs)
+    has_graphs = were_idle and CAN_READ_SAVED and nodes is not None
+    return Findings(_grouped(held), roles, collection, addresses, were_idle, has_graphs)
 
 
-def find_apart(
+def find_on_search_thread(
     is_wanted: Callable[[str, int], bool],
     frame: types.FrameType | None,
     seconds: float,
     allocated_by: Callable[[str, int], str | None] = module_that_allocated,
 ) -> Findings:
-    harmless_nodes()  # any build is this thread's, where it can be interrupted
-    return run_apart(
-        lambda is_awaited: find(is_wanted, frame, seconds, allocated_by, (), is_awaited)
+    safe_node_reader()  # builds the shim on this thread, where that can be interrupted
+    return run_on_search_thread(
+        lambda should_continue: find(is_wanted, frame, seconds, allocated_by, (), should_continue)
     )
 
 
@@ -151,15 +151,15 @@ class _Held(NamedTuple):
     storage: Storage
     path: Path
     how: str
-    keeper_id: int
+    owner_id: int
     terms: int
     origin: str | None
     shape: tuple[int, ...] | None
     dtype: str
 
 
-def _obscurity(keeper: Keeper, paths: dict[int, Path]) -> tuple[bool, bool, bool]:
-    return id(keeper.tensor) not in paths, keeper.how == GRAPH, not keeper.is_whole
+def _owner_rank(owner: Owner, paths: dict[int, Path]) -> tuple[bool, bool, bool]:
+    return id(owner.tensor) not in paths, owner.how == GRAPH, not owner.is_whole
 
 
 def _grouped(held: list[_Held]) -> Holders:
@@ -178,7 +178,7 @@ def _holder(group: list[_Held]) -> Holder:
     path = (
         first.path.then(".grad") if first.how == ".grad" and first.path != _UNKNOWN else first.path
     )
-    held_by = path.text(as_pattern=len({each.keeper_id for each in group}) > 1)
+    held_by = path.text(as_pattern=len({each.owner_id for each in group}) > 1)
     is_uniform = len({(each.shape, each.dtype) for each in group}) == 1
     if first.how == GRAPH:
         held_by = "an autograd graph" if path == _UNKNOWN else f"the autograd graph of {held_by}"
@@ -200,25 +200,29 @@ def _origins(group: list[_Held]) -> str | None:
         sizes[each.origin] += each.storage.size_bytes
     largest = next((origin for origin, _ in sizes.most_common() if origin), None)
     if largest and len(sizes) > 1:
-        return f"{largest} and {counted(len(sizes) - 1, 'other')}"
+        return f"{largest} and {plural(len(sizes) - 1, 'other')}"
     return largest
 
 
 def _largest_collection(held: list[_Held]) -> Collection | None:
     groups: dict[str, list[_Held]] = {}
     for each in held:
-        if each.storage.role is None and (each.path.is_collected or each.terms >= _MANY):
+        if each.storage.role is None and (
+            each.path.is_collected or each.terms >= _MIN_COLLECTION_ITEMS
+        ):
             groups.setdefault(each.path.text(as_pattern=True), []).append(each)
     found = [
         Collection(
             name,
-            sum({each.keeper_id: each.terms for each in group}.values()),
+            sum({each.owner_id: each.terms for each in group}.values()),
             sum(each.storage.size_bytes for each in group),
             any(each.how == GRAPH for each in group),
         )
         for name, group in groups.items()
     ]
-    many = (collection for collection in found if collection.count_of_items >= _MANY)
+    many = (
+        collection for collection in found if collection.count_of_items >= _MIN_COLLECTION_ITEMS
+    )
     return max(many, key=lambda collection: collection.size_bytes, default=None)
 
 
@@ -231,5 +235,5 @@ def holders(device: DeviceLike = None, *, limit: int | None = 10) -> Sequence[Ho
     if limit is not None and limit < 0:
         raise ValueError(f"The limit must be None or at least 0, not {limit}.")
     name = None if device is None else devices.name_of(devices.number_of(device))
-    found = find_apart(lambda own, _: name in (None, own), sys._getframe(1), seconds=10)
+    found = find_on_search_thread(lambda own, _: name in (None, own), sys._getframe(1), seconds=10)
     return Holders(found.holders[:limit])

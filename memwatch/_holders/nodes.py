@@ -27,7 +27,7 @@ _BUILT_IN_NODE = re.compile(r"N5torch8autograd9generated\d+(\w+)E")
 
 
 class Nodes:
-    """Through torch's own objects. A node is hashable, and None is no node."""
+    """Reads nodes through torch's Python objects. A node is hashable, and None means no node."""
 
     def of(self, tensor: torch.Tensor) -> Any:
         return _TENSOR.grad_fn.__get__(tensor)
@@ -35,19 +35,19 @@ class Nodes:
     def kind(self, node: Any) -> type:
         return type(node)
 
-    def number(self, node: Any) -> int:
+    def sequence_nr(self, node: Any) -> int:
         return int(node._sequence_nr())
 
     def children(self, node: Any) -> list[Any]:
         return [child for child, _ in node.next_functions]
 
     def saved_by(self, node: Any) -> Iterator[Any]:
-        """The raw forms, since unpacking one could run a checkpoint's forward again."""
-        is_pythons = issubclass(kind := self.kind(node), FunctionCtx)
-        for name in _saved_names(torch._C._FunctionBase if is_pythons else kind):
+        """Saved tensors, not unpacked, since unpacking could run a checkpoint's forward again."""
+        is_custom_function = issubclass(kind := self.kind(node), FunctionCtx)
+        for name in _saved_names(torch._C._FunctionBase if is_custom_function else kind):
             saved = self._attribute(node, name)
             yield from (each.data for each in (saved if isinstance(saved, tuple) else (saved,)))
-        if is_pythons:
+        if is_custom_function:
             yield from list(self._attribute(node, "__dict__").values())
 
     def _attribute(self, node: Any, name: str) -> Any:
@@ -65,7 +65,7 @@ class _ShimNodes(Nodes):
         name = self._reader.mangled_class(node).decode()
         return type(self._reader.context(node)) if name == _PYTHON_NODE else _built_in_kind(name)
 
-    def number(self, node: Any) -> int:
+    def sequence_nr(self, node: Any) -> int:
         return self._reader.sequence_nr(node)
 
     def children(self, node: Any) -> list[Any]:
@@ -77,7 +77,7 @@ class _ShimNodes(Nodes):
         return self._reader.attribute(node, kind, name)
 
 
-def harmless_nodes() -> Nodes | None:
+def safe_node_reader() -> Nodes | None:
     """For one search. It may build the shim."""
     try:
         return Nodes() if torch_release() < 213 else _ShimNodes(counting.library().node_reader())

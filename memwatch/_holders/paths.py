@@ -1,4 +1,4 @@
-"""Finds the shortest way from a variable to each tensor."""
+"""Finds the shortest path from a variable to each tensor."""
 
 import functools
 import gc
@@ -13,19 +13,19 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from memwatch._holders.roots import Root, is_librarys
+from memwatch._holders.roots import Root, is_library_file
 from memwatch._runtime.objects import own_attributes
 
 _SEQUENCES: tuple[Any, ...] = (list, tuple, deque, set, frozenset)
 _DEAD_ENDS = (types.ModuleType, types.FrameType, types.CodeType, types.GeneratorType)
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
-_TURN = 256
-# A list of numbers yields nothing, and so would never give up its turn.
-_MOST_MEMBERS = 1_000_000
+_BATCH_SIZE = 256
+# A long list of numbers yields no member, so it would never fill a batch and let others go on.
+_MAX_MEMBERS = 1_000_000
 
 
 class Path(NamedTuple):
-    wording: str  # with {} for the rest
+    wording: str  # a template, with {} for `exact` or `pattern`
     exact: str  # such as losses[3]
     pattern: str  # such as losses[*]
     is_collected: bool = False  # whether it passes through a container that could grow for ever
@@ -48,18 +48,18 @@ class Search:
         self.found: list[Tensor | Optimizer] = []
         self._seen: set[int] = set()
 
-    def spread(self, roots: Iterator[Root], has_time: Callable[[], bool]) -> None:
-        """Containers take turns, so a vast data set neither hides the rest nor fills memory."""
+    def explore(self, roots: Iterator[Root], has_time: Callable[[], bool]) -> None:
+        """Breadth first, in batches, so a huge container cannot hide the rest or fill memory."""
         waiting: deque[Iterator[tuple[Any, Path]]] = deque()
         for wording, name, value in roots:
             self._visit(value, Path(wording, name, name), waiting)
         while waiting and has_time():
             members = waiting.popleft()
             with suppress(Exception):  # as when another thread changes it
-                turn = list(islice(members, _TURN))
-                for value, path in turn:
+                batch = list(islice(members, _BATCH_SIZE))
+                for value, path in batch:
                     self._visit(value, path, waiting)
-                if len(turn) == _TURN:
+                if len(batch) == _BATCH_SIZE:
                     waiting.append(members)
 
     def _visit(self, value: Any, path: Path, waiting: deque[Iterator[tuple[Any, Path]]]) -> None:
@@ -81,7 +81,7 @@ def _members(value: Any, path: Path) -> Iterator[tuple[Any, Path]]:
         members = dict(type.__dict__["__dict__"].__get__(value))
         home = members.get("__module__")
         variables = own_attributes(sys.modules.get(home)) if type(home) is str else None
-        if variables and (home == "__main__" or not is_librarys(variables.get("__file__"))):
+        if variables and (home == "__main__" or not is_library_file(variables.get("__file__"))):
             yield from _attributes(members, path)
         return
     if kind is types.FunctionType:
@@ -91,7 +91,7 @@ def _members(value: Any, path: Path) -> Iterator[tuple[Any, Path]]:
         return
     if issubclass(kind, dict):
         is_small = dict.__len__(value) <= 32
-        for key, member in islice(dict.items(value), _MOST_MEMBERS):
+        for key, member in islice(dict.items(value), _MAX_MEMBERS):
             if gc.is_tracked(member):
                 name = repr(key)[:40] if type(key) in (str, int) else "…"
                 pattern = None if is_small and type(key) is str else "[*]"
@@ -99,7 +99,7 @@ def _members(value: Any, path: Path) -> Iterator[tuple[Any, Path]]:
                 yield member, path.then(f"[{name}]", pattern, collected=is_key_of_an_item)
     for base in _SEQUENCES:
         if issubclass(kind, base):
-            for index, member in enumerate(islice(base.__iter__(value), _MOST_MEMBERS)):
+            for index, member in enumerate(islice(base.__iter__(value), _MAX_MEMBERS)):
                 if gc.is_tracked(member):
                     yield member, path.then(f"[{index}]", "[*]", collected=base is not tuple)
     if kind is dict or kind in _SEQUENCES:

@@ -11,34 +11,34 @@ from typing import Any
 from memwatch._holders.frames import variables_of
 from memwatch._shim.sources import TORCH_DIR
 
-# Each has a way to word a path that starts at it, and the path so far.
+# A template for the path's description, the variable's name, and its value.
 Root = tuple[str, str, Any]
 
 _LIBRARIES = (sysconfig.get_path("stdlib"), f"{TORCH_DIR}/", "<frozen")
 _OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
-def is_librarys(file: object) -> bool:
+def is_library_file(file: object) -> bool:
     if not isinstance(file, str) or file.startswith((*_LIBRARIES, _OWN)):
         return True
     return "/site-packages/" in file or "/dist-packages/" in file
 
 
-def near_roots(frame: types.FrameType | None) -> Iterator[Root]:
+def user_roots(frame: types.FrameType | None) -> Iterator[Root]:
     modules = _modules()
     main = modules.get("__main__", {})
     if "IPython" in sys.modules and isinstance(outputs := main.get("Out"), dict):
         yield from (("{}", f"Out[{number}]", value) for number, value in list(outputs.items()))
     yield from _globals("__main__", main)
     for name, variables in modules.items():
-        if name != "__main__" and not is_librarys(variables.get("__file__")):
+        if name != "__main__" and not is_library_file(variables.get("__file__")):
             yield from _globals(name, variables)
     frames = []
     while frame is not None:
         frames.append(frame)
         frame = frame.f_back
     for each in reversed(frames):  # the outermost name for a thing is the one that its author knows
-        if not is_librarys(each.f_code.co_filename):
+        if not is_library_file(each.f_code.co_filename):
             yield from _locals(each, "{}, in {place}")
     traceback = getattr(sys, "last_traceback", None)
     while isinstance(traceback, types.TracebackType):
@@ -46,13 +46,15 @@ def near_roots(frame: types.FrameType | None) -> Iterator[Root]:
         traceback = traceback.tb_next
 
 
-def far_roots(frame: types.FrameType | None) -> Iterator[Root]:
+def library_roots(frame: types.FrameType | None) -> Iterator[Root]:
     while frame is not None:
-        if is_librarys(frame.f_code.co_filename) and not frame.f_code.co_filename.startswith(_OWN):
+        if is_library_file(frame.f_code.co_filename) and not frame.f_code.co_filename.startswith(
+            _OWN
+        ):
             yield from _locals(frame, "{}, in {place}")
         frame = frame.f_back
     for name, variables in _modules().items():
-        if is_librarys(variables.get("__file__")) and name.partition(".")[0] not in (
+        if is_library_file(variables.get("__file__")) and name.partition(".")[0] not in (
             "sys",
             "memwatch",
         ):

@@ -10,7 +10,7 @@ import os
 from collections.abc import Callable
 from typing import TypeVar
 
-from memwatch._threads import native_lock, within
+from memwatch._threads import call_with_timeout, native_lock
 
 _Result = TypeVar("_Result")
 
@@ -26,8 +26,8 @@ def _resume_collecting() -> None:
 os.register_at_fork(after_in_child=_resume_collecting)
 
 
-def run_apart(work: Callable[[Callable[[], bool]], _Result]) -> _Result:
-    """`work` is given a function that says whether its result is still wanted."""
+def run_on_search_thread(work: Callable[[Callable[[], bool]], _Result]) -> _Result:
+    """`work` gets a function that returns False once the caller has been interrupted."""
     # The thread outlives this call by a moment, and must hold nothing of the job's by then.
     pending, working = [work], native_lock()
 
@@ -39,7 +39,7 @@ def run_apart(work: Callable[[Callable[[], bool]], _Result]) -> _Result:
         if gc.isenabled():  # or the job's finalizers would run on a thread that is not theirs
             _pauses.append(None)
             gc.disable()
-        return within(run, seconds=-1)  # the search has its own limits
+        return call_with_timeout(run, seconds=-1)  # the search has its own limits
     finally:
         pending.clear()
         try:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from memwatch._holders.nodes import Nodes
-from memwatch._holders.other_threads import Bystanders
+from memwatch._holders.other_threads import OtherThreads
 from memwatch._runtime.objects import own_attributes
 
 PARAMETER, GRADIENT, STATE = "parameters", "gradients", "optimizer state"
@@ -30,7 +30,7 @@ _SPARSE_PARTS = {
 }
 
 
-class Keeper(NamedTuple):
+class Owner(NamedTuple):
     """A tensor that keeps a storage alive, and the form in which it does."""
 
     tensor: Tensor
@@ -46,17 +46,17 @@ class Storage:
     address: int
     size_bytes: int
     role: str | None = None
-    keepers: list[Keeper] = field(default_factory=list)
+    owners: list[Owner] = field(default_factory=list)
 
 
 class Inventory:
     """Use it where __torch_function__ is disabled, and let go of it soon: it holds every tensor."""
 
-    def __init__(self, bystanders: Bystanders, nodes: Nodes | None) -> None:
+    def __init__(self, other_threads: OtherThreads, nodes: Nodes | None) -> None:
         self.storages: dict[tuple[str, int], Storage] = {}
         # For a tensor that is a running sum, by its id(): how many terms' graphs it holds.
         self.terms: dict[int, int] = {}
-        self._bystanders, self._nodes = bystanders, nodes
+        self._other_threads, self._nodes = other_threads, nodes
         self._seen_nodes: set[Any] = set()
         self._tensors: dict[int, Tensor] = {}
 
@@ -64,7 +64,7 @@ class Inventory:
         for each in objects:
             if not has_time():
                 return
-            with suppress(Exception):  # half made, or of a kind that has none of these
+            with suppress(Exception):  # half initialised, or a subclass without these attributes
                 if issubclass(type(each), Tensor):
                     self._add_tensor(cast(Tensor, each))
                 else:
@@ -77,8 +77,8 @@ class Inventory:
         is_parameter = issubclass(type(tensor), torch.nn.Parameter)
         is_parameter |= _attributes(tensor).get("_is_param") is True
         self._add(tensor, tensor, "", PARAMETER if is_parameter else None)
-        may_have_one = _TENSOR.requires_grad.__get__(tensor) and not _TENSOR._is_view(tensor)
-        if may_have_one and self._bystanders.are_still() and _TENSOR.is_leaf.__get__(tensor):
+        may_have_grad = _TENSOR.requires_grad.__get__(tensor) and not _TENSOR._is_view(tensor)
+        if may_have_grad and self._other_threads.are_idle() and _TENSOR.is_leaf.__get__(tensor):
             self._add(_TENSOR.grad.__get__(tensor), tensor, ".grad", GRADIENT)
 
     def _add_state(self, states: dict[Any, Any]) -> None:
@@ -86,7 +86,7 @@ class Inventory:
             for value in list(dict.values(state)) if issubclass(type(state), dict) else ():
                 self._add(value, value, "", STATE)
 
-    def _add(self, tensor: Any, keeper: Tensor, how: str, role: str | None) -> None:
+    def _add(self, tensor: Any, owner: Tensor, how: str, role: str | None) -> None:
         for part in _plain_parts(tensor):
             with suppress(Exception):
                 # Not data_ptr(), which would copy a storage that is shared until it is written to.
@@ -98,10 +98,10 @@ class Inventory:
                 is_nested = _TENSOR.is_nested.__get__(part)
                 shape = None if is_nested else tuple(_TENSOR.size(part))
                 dtype = str(_TENSOR.dtype.__get__(part)).removeprefix("torch.")
-                kept = Keeper(keeper, how, shape, dtype, _TENSOR.nbytes.__get__(part) == size_bytes)
+                kept = Owner(owner, how, shape, dtype, _TENSOR.nbytes.__get__(part) == size_bytes)
                 storage = self.storages.setdefault(key, Storage(*key, size_bytes))
                 storage.role = storage.role or role
-                storage.keepers.append(kept)
+                storage.owners.append(kept)
 
     def add_graphs(self, is_root: Callable[[int], bool], has_time: Callable[[], bool]) -> None:
         """Adds what backward nodes have saved, which is most of a kept loss's size.
@@ -110,19 +110,19 @@ class Inventory:
         """
         if (nodes := self._nodes) is None:
             return
-        roots, seen, are_still = [], self._seen_nodes, self._bystanders.are_still
+        roots, seen, are_idle = [], self._seen_nodes, self._other_threads.are_idle
         for key, tensor in self._tensors.items():
             with suppress(Exception):
-                if is_root(key) and _TENSOR.requires_grad.__get__(tensor) and are_still():
+                if is_root(key) and _TENSOR.requires_grad.__get__(tensor) and are_idle():
                     # A view's node can be remade as it is read, which would reorder backward.
                     is_view = _TENSOR._is_view(tensor)
                     first = nodes.of(_TENSOR._base.__get__(tensor) if is_view else tensor)
-                    roots += [] if first is None else [(nodes.number(first), first, tensor)]
+                    roots += [] if first is None else [(nodes.sequence_nr(first), first, tensor)]
         for _, first, root in sorted(roots, key=lambda each: each[0]):
             waiting: list[Any] = [first]
             if _TENSOR.dim(root) == 0 and has_time():
                 self.terms.setdefault(id(root), _terms_of_sum(nodes, first, seen))
-            while waiting and has_time() and are_still():
+            while waiting and has_time() and are_idle():
                 if (node := waiting.pop()) is not None and node not in seen:
                     seen.add(node)
                     with suppress(Exception):
@@ -152,7 +152,7 @@ def _plain_parts(tensor: Any) -> Iterator[Tensor]:
 
 
 def _terms_of_sum(nodes: Nodes, node: Any, seen: set[Any]) -> int:
-    """A running mean is a sum too, with a factor at each step."""
+    """How many terms `total += loss` has added. A running mean also multiplies at each step."""
     count = 1
     while node is not None and node not in seen:
         if (name := nodes.kind(node).__name__[:-1]) not in _ARITHMETIC:

@@ -14,8 +14,8 @@ def limiting_cgroup(proc: Path = Path("/proc/self")) -> str:
         for mount in map(str.split, _lines(proc / "mountinfo")):
             root, top, kind, options = mount[3], Path(mount[4]), mount[-3], mount[-1].split(",")
             for _, controllers, path in groups:
-                is_old = kind == "cgroup" and "memory" in {*options} & {*controllers.split(",")}
-                if is_old or (kind == "cgroup2" and not controllers):
+                is_v1 = kind == "cgroup" and "memory" in {*options} & {*controllers.split(",")}
+                if is_v1 or (kind == "cgroup2" and not controllers):
                     own = Path(os.path.normpath(top / os.path.relpath(path, root)))
                     folders = [f for f in (own, *own.parents, top) if f.is_relative_to(top)]
                     if limits := {f: n for f in folders if (n := _limit(f)) is not None}:

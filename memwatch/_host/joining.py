@@ -37,15 +37,15 @@ def join(entries: Iterable[Entry], ask_driver: GpuSource) -> Host:
     host = Host(rows, ask_driver(list(running)), {})
     for gpu in host.gpus or ():
         own = running[gpu.uuid]
-        for row, driver_bytes in _charges(gpu, own):
+        for row, driver_bytes in _driver_bytes_by_row(gpu, own):
             row.figures["driver_bytes"] = driver_bytes
         # torch counts memory as reserved that is not on the GPU at all, when a server has put its
         # pool to sleep. Nothing can be derived from such a figure.
         unattributed_bytes = gpu.used_bytes - sum(row.figures["reserved_bytes"] for row in own)
-        truthful = [row for row in own if _is_resident(row.figures, unattributed_bytes)]
-        if len(truthful) == len(own):
+        resident = [row for row in own if _is_resident(row.figures, unattributed_bytes)]
+        if len(resident) == len(own):
             host.unattributed_bytes[gpu.uuid] = unattributed_bytes
-        for row in truthful:
+        for row in resident:
             _add_headroom(row.figures, gpu)
     return host
 
@@ -74,21 +74,22 @@ def _identity(row: Row) -> tuple[int, int]:
     return row.entry.record.process.pid, row.entry.record.process.start_ticks
 
 
-def _charges(gpu: Gpu, rows: list[Row]) -> list[tuple[Row, int]]:
+def _driver_bytes_by_row(gpu: Gpu, rows: list[Row]) -> list[tuple[Row, int]]:
     """What the driver charges each process, for those where there is no doubt which it is."""
     if not rows:
         return []
     listed = [(processes.identify(pid), used_bytes) for pid, used_bytes in gpu.processes]
-    if not processes.sees_the_hosts_pids():
+    if not processes.in_host_pid_namespace():
         # In a container, some drivers list its own processes and others all of the host's, whose
         # numbers can name the wrong process here.
         holding = [row for row in rows if row.figures["reserved_bytes"] > 0]
         local = [r for r in holding if processes.identify(_identity(r)[0]) == _identity(r)]
         known = {identity for identity, _ in listed}
         if None in known or any(_identity(row) not in known for row in local):
-            # The list is then the host's. It has every process, so a lone one needs no number.
+            # These are the host's PIDs, which cannot be matched unless there is only one process.
             is_alone = len(listed) == len(holding) == len(local) == 1
             listed = [(_identity(local[0]), listed[0][1])] if is_alone else []
+    # A match is certain if its identity occurs twice: in one record, and once in NVML's list.
     claims = Counter(map(_identity, rows)) + Counter(identity for identity, _ in listed)
     charged = dict(listed)
     return [

@@ -1,10 +1,10 @@
-"""What the driver says of each GPU. Each question fails apart from the others."""
+"""What the driver says of each GPU. A query that fails does not affect the others."""
 
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from memwatch._threads import native_lock, start_unseen
+from memwatch._threads import native_lock, start_hidden_thread
 
 _TIMEOUT_SECONDS = 2.0
 
@@ -23,15 +23,15 @@ GpuSource = Callable[[Collection[str]], list[Gpu] | None]
 
 
 class Nvml:
-    """A GpuSource. NVML can hang on a sick GPU, so a thread asks it, and only one at a time."""
+    """A GpuSource. NVML can hang on a faulty GPU, so a thread asks it, and only one at a time."""
 
     def __init__(self, timeout_seconds: float = _TIMEOUT_SECONDS) -> None:
         self._timeout_seconds = timeout_seconds
-        self._turn = native_lock()
+        self._busy = native_lock()
         self._is_ready = False
 
     def __call__(self, uuids: Collection[str]) -> list[Gpu] | None:
-        if not self._turn.acquire(blocking=False):
+        if not self._busy.acquire(blocking=False):
             return None
         answers: list[list[Gpu]] = []
 
@@ -41,12 +41,12 @@ class Nvml:
             except Exception:  # no pynvml, no driver, or one that is being replaced
                 self._is_ready = False
             finally:
-                self._turn.release()
+                self._busy.release()
 
         try:
-            wait = start_unseen(ask)
+            wait = start_hidden_thread(ask)
         except RuntimeError:  # a limit on threads, or an early Python 3.12 that is exiting
-            self._turn.release()
+            self._busy.release()
             return None
         wait(self._timeout_seconds)
         return answers[0] if answers else None

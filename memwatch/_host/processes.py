@@ -25,7 +25,7 @@ def identify(pid: int) -> tuple[int, int] | None:
     return int(innermost[1]) if innermost else pid, start_ticks(pid)
 
 
-def sees_the_hosts_pids() -> bool:
+def in_host_pid_namespace() -> bool:
     try:
         return os.stat("/proc/self/ns/pid").st_ino == _FIRST_PID_NAMESPACE
     except OSError:

@@ -12,10 +12,10 @@ from memwatch._record.statistics import SNAPSHOT_NAMES, UNKNOWN
 from memwatch._runtime import counting, devices
 from memwatch._runtime.devices import DeviceLike
 from memwatch._runtime.dynamo import (
+    assume_constant_result,
     breaks_the_graph,
     never_compiled,
-    passed_over,
-    run_while_tracing,
+    skip_frame,
 )
 from memwatch._shim.calling import Figures
 from memwatch._sizes import format_size
@@ -26,8 +26,8 @@ _PEAK = SNAPSHOT_NAMES.index("peak_allocated_bytes")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-class _Pass:
-    """One pass through a scope, from its entry on."""
+class _Run:
+    """One run of a scope, from its entry on."""
 
     @never_compiled
     def __init__(self, name: str, device: DeviceLike) -> None:
@@ -40,7 +40,7 @@ class _Pass:
         self._span = tracing.open_scope(tracing.label(name, is_scope=True)) if tracing else 0
         if shim.read(self._number, self._window)[_ALLOCATED] == UNKNOWN:
             self.end()
-            raise counting.displaced_error()
+            raise counting.allocator_replaced_error()
 
     @never_compiled
     def end(self) -> None:
@@ -53,8 +53,11 @@ class _Pass:
         if figures[statistic] == UNKNOWN and self.final:  # it ended as another thread was reading
             figures = self.final
         if figures[statistic] == UNKNOWN:
-            raise counting.displaced_error()
+            raise counting.allocator_replaced_error()
         return figures[statistic] - self._entry_bytes
+
+
+_Pass = _Run  # the name in pickles of release 0.1.0
 
 
 class scope:
@@ -65,7 +68,7 @@ class scope:
     `device` is by default the one that is current at entry.
 
     In compiled code the figures are None, since Inductor moves work across a scope's edges. A scope
-    round the compiled call is exact.
+    around the compiled call is exact.
 
     Raises MemwatchError if the shim cannot be built, since nothing else gives an exact peak.
     """
@@ -83,8 +86,8 @@ class scope:
             counting.library()
         self.name = name
         self._device = device
-        self._latest: _Pass | None = None
-        self._open: _Pass | None = None
+        self._latest: _Run | None = None
+        self._open: _Run | None = None
         self._is_compiled = False
 
     @property
@@ -112,7 +115,7 @@ class scope:
             return self
         if self._open is not None:
             raise MemwatchError(f"Scope {self.name!r} is open already. Make a new one to nest it.")
-        self._latest = self._open = _Pass(self.name, self._device)
+        self._latest = self._open = _Run(self.name, self._device)
         self._is_compiled = False
         return self
 
@@ -123,25 +126,25 @@ class scope:
             self._open = None
 
     @never_compiled
-    def _end_call(self, current: _Pass) -> None:
+    def _end_call(self, current: _Run) -> None:
         current.end()
         self._latest = current
 
     def __call__(self, function: _Function) -> _Function:
         # Noted once and for good, because compiled code may not change an outer object from within
         # activation checkpointing and the like.
-        @run_while_tracing
+        @assume_constant_result
         def note_compiled() -> None:
             self._is_compiled = True
 
         # Calling a generator or coroutine function runs none of its body, so each kind needs a
         # wrapper of its own kind.
-        @passed_over
+        @skip_frame
         def call(*args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling():
                 note_compiled()
                 return function(*args, **kwargs)
-            current = _Pass(self.name, self._device)
+            current = _Run(self.name, self._device)
             try:
                 return function(*args, **kwargs)
             finally:
@@ -151,14 +154,14 @@ class scope:
             if is_dynamo_compiling():
                 note_compiled()
                 return (yield from function(*args, **kwargs))
-            current = _Pass(self.name, self._device)
+            current = _Run(self.name, self._device)
             try:
                 return (yield from function(*args, **kwargs))
             finally:
                 self._end_call(current)
 
         async def wait(*args: Any, **kwargs: Any) -> Any:
-            current = _Pass(self.name, self._device)
+            current = _Run(self.name, self._device)
             try:
                 return await function(*args, **kwargs)
             finally:

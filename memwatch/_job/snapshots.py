@@ -13,7 +13,7 @@ from memwatch._record.statistics import SNAPSHOT_NAMES, UNKNOWN
 from memwatch._runtime import counting, devices
 from memwatch._runtime.devices import DeviceLike
 from memwatch._runtime.dynamo import breaks_the_graph, never_compiled
-from memwatch._settings import torchs_variable_turns_caching_off
+from memwatch._settings import torch_env_disables_caching
 from memwatch._shim.library import CPU, MAX_CUDA_DEVICES, SNAPSHOT_WINDOW, Library
 from memwatch._sizes import format_size
 
@@ -33,12 +33,13 @@ class _UnknownPeaks:
     """Inductor reorders work, so a reset in compiled code has no instant to count from."""
 
     def __init__(self) -> None:
-        self.are_all = False  # all that compiled code does, which Dynamo repeats at each call
+        # Compiled code only sets this, a side effect that Dynamo replays at each call.
+        self.on_all_devices = False
         self.devices: set[int] = set()
 
     def update(self) -> set[int]:
-        if self.are_all:
-            self.are_all, self.devices = False, set(range(CPU, MAX_CUDA_DEVICES))
+        if self.on_all_devices:
+            self.on_all_devices, self.devices = False, set(range(CPU, MAX_CUDA_DEVICES))
         return self.devices
 
 
@@ -134,9 +135,9 @@ def snapshot(device: DeviceLike = None) -> Snapshot:
     ) = figures
     if UNKNOWN in figures:
         if figures[0] == UNKNOWN:
-            raise counting.displaced_error()
+            raise counting.allocator_replaced_error()
         values.update({name: None for name in SNAPSHOT_NAMES if values[name] == UNKNOWN})
-    if _unknown_peaks.are_all or number in _unknown_peaks.devices:
+    if _unknown_peaks.on_all_devices or number in _unknown_peaks.devices:
         values.update(peak_allocated_bytes=None, peak_reserved_bytes=None)
     return result
 
@@ -152,7 +153,7 @@ def _snapshot_without_shim(number: int, cause: MemwatchError) -> Snapshot:
         stats = torch.cuda.memory_stats_as_nested_dict(number)
     except RuntimeError:  # a plugged-in allocator keeps no statistics
         raise cause from None
-    if not stats["reserved_bytes"]["all"]["peak"] and torchs_variable_turns_caching_off():
+    if not stats["reserved_bytes"]["all"]["peak"] and torch_env_disables_caching():
         return Snapshot(device=name)  # torch counts nothing then
     # torch's peaks and counters move when the job resets them, so they cannot stand in for ours.
     return Snapshot(
@@ -170,11 +171,11 @@ def reset_peaks(device: DeviceLike = None) -> None:
     snapshots give None for peaks until a call outside it.
     """
     if is_dynamo_compiling():
-        _unknown_peaks.are_all = True
+        _unknown_peaks.on_all_devices = True
         return
     number = devices.number_of(device)
     _unknown_peaks.devices = set() if device is None else _unknown_peaks.update() - {number}
-    _unknown_peaks.are_all = False
+    _unknown_peaks.on_all_devices = False
     try:
         counting.start(devices.kind_of(number))
     except MemwatchError as cause:

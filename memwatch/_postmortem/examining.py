@@ -18,15 +18,15 @@ from memwatch._record.reader import Entry, read_folder, read_history
 from memwatch._record.trend import leak_rate, seconds_of
 from memwatch._shim.inspecting import OomFacts
 from memwatch._text import printable
-from memwatch._threads import within
+from memwatch._threads import call_with_timeout
 
 _SEARCH_SECONDS = 2
 _CURVE_SECONDS = 600
 _HOLDERS = 10
 # A CUDA context and the usual libraries take less than this.
 _USUAL_OUTSIDE_BYTES = 2 << 30
-# Less than this, that the driver lists under no process, is its own.
-_LEAST_CONTEXT_BYTES = 64 << 20
+# A smaller remainder is the driver's own overhead, not another process.
+_MIN_CONTEXT_BYTES = 64 << 20
 
 
 def examine(
@@ -37,11 +37,11 @@ def examine(
     record_dir: Path,
     frame: types.FrameType | None,
     stopped_threads: list[int],
-    tensors_are_as_they_were: bool,
+    tensors_are_unchanged: bool,
 ) -> OomReport:
     figures = facts.figures
     found, history = None, []
-    if tensors_are_as_they_were:
+    if tensors_are_unchanged:
         with suppress(Exception):  # the rest of the report is worth more than nothing
             found = find(
                 lambda own, _: own == device.name,
@@ -51,7 +51,7 @@ def examine(
             )
     with suppress(OSError, BadRecordError, KeyError):
         path = record_dir / (process.process_uid + SUFFIX)
-        history = within(lambda: read_history(path), 1).devices[device]
+        history = call_with_timeout(lambda: read_history(path), 1).devices[device]
     history = [sample for sample in history if sample.unix_seconds <= facts.unix_ns // 10**9]
 
     tensor_bytes = figures["allocated_bytes"] - figures.get("graph_pool_requested_bytes", 0)
@@ -63,10 +63,10 @@ def examine(
         )
     parts[verdict.CACHE] = max(0, figures["reserved_bytes"] - sum(parts.values()))
     outside_bytes, neighbours = None, dict[str, int]()
-    if tensors_are_as_they_were:
-        outside_bytes, neighbours = _ask_the_host(facts, process, device, record_dir)
+    if tensors_are_unchanged:
+        outside_bytes, neighbours = _host_usage(facts, process, device, record_dir)
     rest_bytes = max(0, capacity_bytes - facts.free_bytes - figures["reserved_bytes"])
-    parts |= _split_the_rest(rest_bytes, outside_bytes, sum(neighbours.values()))
+    parts |= _split_remainder(rest_bytes, outside_bytes, sum(neighbours.values()))
     parts[verdict.FREE] = facts.free_bytes
 
     limit_bytes = figures.get("limit_bytes")
@@ -125,25 +125,25 @@ def _tensor_parts(tensor_bytes: int, found: Findings | None) -> dict[str, int]:
     return parts | {verdict.OTHER_TENSORS: tensor_bytes}
 
 
-def _split_the_rest(rest_bytes: int, outside_bytes: int | None, watched: int) -> dict[str, int]:
-    """`rest_bytes` is from the moment of the OOM, and the others are from later. Only this process
-    has stood still since, so only its own share is taken from the driver.
+def _split_remainder(rest_bytes: int, outside_bytes: int | None, watched: int) -> dict[str, int]:
+    """Divides what is neither free nor reserved by this process's torch. That figure dates from the
+    OOM. Other processes have run on since, so only this one's share is taken from NVML.
     """
     if outside_bytes is None:
         others = {verdict.OTHERS: min(rest_bytes, watched)} if watched else {}
         return others | {verdict.EITHER: rest_bytes - sum(others.values())}
     others_bytes = rest_bytes - outside_bytes
-    others_bytes = others_bytes if others_bytes >= _LEAST_CONTEXT_BYTES else 0
+    others_bytes = others_bytes if others_bytes >= _MIN_CONTEXT_BYTES else 0
     return {verdict.OUTSIDE: rest_bytes - others_bytes, verdict.OTHERS: others_bytes}
 
 
-def _ask_the_host(
+def _host_usage(
     facts: OomFacts, process: Process, device: Device, record_dir: Path
 ) -> tuple[int | None, dict[str, int]]:
     """What this process holds outside torch, if that can be known, and its watched neighbours."""
     entries = [Entry(Record(process, 0, True, {device: facts.figures}), True, 0)]
     with suppress(OSError):
-        listed = within(lambda: read_folder(record_dir, float("inf")), 1).entries
+        listed = call_with_timeout(lambda: read_folder(record_dir, float("inf")), 1).entries
         entries += [e for e in listed if e.record.process.process_uid != process.process_uid]
     host = join(entries, Nvml())
     own, *others = (row for row in host.rows if row.device.uuid == device.uuid)

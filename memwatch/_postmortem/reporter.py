@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from memwatch._errors import describe, say, warn
+from memwatch._errors import describe, warn, write_stderr
 from memwatch._record import folder, oom
 from memwatch._record.layout import Device, Process
 from memwatch._runtime import counting
@@ -22,9 +22,9 @@ from memwatch._settings import Settings
 from memwatch._shim.inspecting import Inspecting, OomFacts
 from memwatch._sizes import format_size
 from memwatch._text import printable
-from memwatch._threads import PATIENCE_SECONDS, is_idle, native_lock, within
+from memwatch._threads import TIMEOUT_SECONDS, call_with_timeout, is_idle, native_lock
 
-_KEPT_BESIDES_THE_FIRST = 4
+_LATEST_KEPT = 4  # reports, besides the first
 # An OOM that was caught this soon before the exit may have been the reason for it.
 _RECENT_SECONDS = 60
 # Less than the shim waits for a report that stalls, so that the job's tensors are let go by then.
@@ -35,7 +35,7 @@ class Reporter:
     def __init__(self, shim: Inspecting, settings: Settings, on_report: Callable[[], None]) -> None:
         self._shim, self._settings, self._on_report = shim, settings, on_report
         self._saved: list[str] = []
-        self._one_at_a_time = native_lock()
+        self._report_lock = native_lock()
         self._has_paused_gc = False
         os.register_at_fork(after_in_child=self._resume_gc)
 
@@ -65,7 +65,7 @@ class Reporter:
             frame = frames.get(caller) or frames.get(threading.main_thread().ident or 0)
             frames.clear()  # it has this frame too, which would make a cycle
             stopped = [facts.thread]
-            # A backward pass goes on, on any other GPU, and with the CPU's nodes on its caller.
+            # Backward keeps running on other GPUs, and runs CPU nodes on the thread that called it.
             if caller != facts.thread and self._uses_only(facts.device) and is_idle(caller):
                 stopped.append(caller)
             self._report(facts, frame, stopped, is_fresh=self._shim.oom_is_waiting)
@@ -82,7 +82,7 @@ class Reporter:
         *,
         is_fresh: Callable[[], bool],
     ) -> None:
-        if not self._one_at_a_time.acquire(timeout=PATIENCE_SECONDS):
+        if not self._report_lock.acquire(timeout=TIMEOUT_SECONDS):
             return
         self._has_paused_gc = gc.isenabled()
         gc.disable()  # or this thread would run the job's finalizers, perhaps during a capture
@@ -91,15 +91,15 @@ class Reporter:
 
             gpu, record_dir = facts.device, self._settings.record_dir
             about = self._process, self._gpus[gpu], self._capacities[gpu], record_dir
-            # Asked only now, since a slow import may outlast the job's patience.
+            # Checked only now, since the job may have stopped waiting during a slow import.
             report = examine(facts, *about, frame, stopped, is_fresh())
-            _say(_summary(report))  # before saving, which may hang
+            _print_lines(_summary(report))  # before saving, which may hang
             self._save(report, gpu)
         except Exception as error:
             warn(f"Cannot report the OOM. {describe(error)}")
         finally:
             self._resume_gc()
-            self._one_at_a_time.release()
+            self._report_lock.release()
 
     def _resume_gc(self) -> None:
         if self._has_paused_gc:
@@ -110,17 +110,19 @@ class Reporter:
         settings = self._settings
         name = f"{self._process.process_uid}-{gpu}-{report.number}{oom.SUFFIX}"
         self._saved.append(name)
-        stale = self._saved.pop(1) if len(self._saved) > 1 + _KEPT_BESIDES_THE_FIRST else None
+        stale = self._saved.pop(1) if len(self._saved) > 1 + _LATEST_KEPT else None
         saved_in: Path | None = None
         for place in filter(None, (settings.record_dir, settings.report_dir)):
             try:
-                within(partial(_store, place, name, oom.encode(report), stale), _DISK_SECONDS)
+                call_with_timeout(
+                    partial(_store, place, name, oom.encode(report), stale), _DISK_SECONDS
+                )
                 saved_in = place
             except OSError as error:
                 warn(f"Cannot save the OOM report in {place} ({error.strerror}).")
         self._on_report()
         if saved_in:
-            _say([f"More: memwatch report --dir {printable(shlex.quote(str(saved_in)))}"])
+            _print_lines([f"More: memwatch report --dir {printable(shlex.quote(str(saved_in)))}"])
 
 
 def _summary(report: oom.OomReport) -> list[str]:
@@ -138,9 +140,9 @@ def _store(place: Path, name: str, data: bytes, stale: str | None) -> None:
     if stale:
         with suppress(OSError):
             (place / stale).unlink()
-    folder.write_whole(place / name, data, counting.library().files.create)
+    folder.write_atomically(place / name, data, counting.library().files.create)
 
 
-def _say(lines: list[str]) -> None:
+def _print_lines(lines: list[str]) -> None:
     """In one write, so that ranks' lines do not mix."""
-    say("".join(f"[memwatch] {line}\n" for line in lines))
+    write_stderr("".join(f"[memwatch] {line}\n" for line in lines))

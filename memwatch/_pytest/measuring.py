@@ -1,4 +1,4 @@
-"""Measures one test's call, and words its failure."""
+"""Measures one test's call, and writes its failure message."""
 
 import gc
 import logging
@@ -14,7 +14,7 @@ from functools import cache
 import pytest
 import torch
 
-from memwatch._holders.finding import find_apart
+from memwatch._holders.finding import find_on_search_thread
 from memwatch._pytest.markers import Rule
 from memwatch._record.statistics import UNKNOWN
 from memwatch._runtime import counting, devices
@@ -23,7 +23,7 @@ from memwatch._shim.inspecting import Block
 from memwatch._shim.library import CPU
 from memwatch._shim.sources import TORCH_DIR
 from memwatch._sizes import format_size
-from memwatch._text import counted, printable
+from memwatch._text import plural, printable
 
 _HOLDERS = 8
 # What these allocate is kept for the next call of the compiled code, whichever test makes it.
@@ -47,7 +47,7 @@ def device_numbers(named: devices.DeviceLike) -> list[int]:
         numbers = [*range(devices.gpu_count() * ("cuda" in kinds)), *[CPU] * ("cpu" in kinds)]
     for number in numbers or [devices.number_of("cuda")]:
         if counting.start(devices.kind_of(number)).read_snapshot(number)[0] == UNKNOWN:
-            raise counting.displaced_error()
+            raise counting.allocator_replaced_error()
     return numbers
 
 
@@ -72,11 +72,11 @@ class Measurement:
         self.leaks: dict[str, int] = {}
 
     @contextmanager
-    def of_the_call(self, warm_up: Callable[[], object]) -> Iterator[None]:
+    def measuring(self, warm_up: Callable[[], object]) -> Iterator[None]:
         with self.watching():
             for _ in range(self.warmup):
                 warm_up()
-            with self.of_the_last_call():
+            with self.measuring_last_call():
                 yield
 
     @contextmanager
@@ -94,8 +94,8 @@ class Measurement:
             self._shim.stop_watching()
 
     @contextmanager
-    def of_the_last_call(self) -> Iterator[None]:
-        """A limit holds over the warm-up too. What the warm-up left may be replaced."""
+    def measuring_last_call(self) -> Iterator[None]:
+        """A limit covers the warm-up too. Leaks are net of what the warm-up left allocated."""
         if self.warmup:
             gc.collect()
         self._shim.settle_watches()
@@ -119,7 +119,7 @@ class Measurement:
 
     def _check(self, rule: Rule, number: int, before: list[Block]) -> str | None:
         if counting.library().read_snapshot(number)[0] == UNKNOWN:
-            return f"memwatch cannot measure this test. {counting.displaced_error()}"
+            return f"memwatch cannot measure this test. {counting.allocator_replaced_error()}"
         if rule.is_about_leaks:
             return self._check_leaks(rule.allowed_bytes, number, before)
         device = devices.name_of(number)
@@ -155,7 +155,7 @@ class Measurement:
 
     def _holders(self, device: str, blocks: list[Block]) -> list[tuple[int, str]]:
         live = {block.address: block for block in blocks if block.address}
-        found = find_apart(
+        found = find_on_search_thread(
             lambda own, address: own == device and address in live,
             sys._getframe(),
             seconds=8,
@@ -171,7 +171,7 @@ class Measurement:
         for (is_live, origin), sizes in others.items():
             fate = "with no tensor in Python" if is_live else "freed since"
             by = printable(origin or "a thread with no Python code")
-            rows.append((sum(sizes), f"{counted(len(sizes), 'block')}, {fate}; allocated by {by}"))
+            rows.append((sum(sizes), f"{plural(len(sizes), 'block')}, {fate}; allocated by {by}"))
         return sorted(rows, key=lambda row: -row[0])
 
     def _origin(self, block: Block) -> str | None:

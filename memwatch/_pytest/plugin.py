@@ -63,7 +63,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 
 
 def _prepare(item: pytest.Item) -> None:
-    """Again at the call, since a fixture may have added a marker."""
+    """Runs at setup, and again at the call, since a fixture may have added a marker."""
     if not (is_marked(item) or item.config.option.memwatch):
         return
     try:
@@ -95,10 +95,10 @@ def _measure_call(item: pytest.Item) -> Generator[None, None, None]:
     if (measurement := vars(item).pop(_MEASUREMENT, None)) is None:
         return (yield)
     try:
-        if _is_unittests(item):
+        if _is_unittest_case(item):
             _measure_method(item, measurement)
             return (yield)
-        with measurement.of_the_call(warm_up=item.runtest):
+        with measurement.measuring(warm_up=item.runtest):
             return (yield)
     finally:
         if item.config.option.memwatch:
@@ -110,7 +110,7 @@ if _IS_NEW_ENOUGH:
     pytest_runtest_call = pytest.hookimpl(wrapper=True, trylast=True)(_measure_call)
 
 
-def _is_unittests(item: pytest.Item) -> bool:
+def _is_unittest_case(item: pytest.Item) -> bool:
     return (
         hasattr(getattr(item, "cls", None), "setUp") and type(item).__name__ == "TestCaseFunction"
     )
@@ -121,14 +121,14 @@ def _measure_method(item: Any, measurement: Measurement) -> None:
     method = item.obj
 
     def measured() -> None:
-        with measurement.of_the_call(warm_up=method):
+        with measurement.measuring(warm_up=method):
             method()
 
     async def measured_coroutine() -> None:
         with measurement.watching():
             for _ in range(measurement.warmup):
                 await method()
-            with measurement.of_the_last_call():
+            with measurement.measuring_last_call():
                 await method()
 
     is_async = inspect.iscoroutinefunction(method)

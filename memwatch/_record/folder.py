@@ -17,7 +17,7 @@ KEEP_ENDED_COUNT = 500
 KEEP_ENDED_BYTES = 16 << 20  # a quarter of Docker's /dev/shm
 # A living process rewrites its record many times in this, unless it is stopped.
 _QUIET_SECONDS = 5
-_UNFINISHED = ".new"
+_TEMPORARY = ".new"
 
 
 def make_folder(folder: Path) -> None:
@@ -43,8 +43,8 @@ def create_record(
     """
     make_folder(folder)
     path = folder / (process_uid + SUFFIX)
-    # Unforeseeable, and private until locked, or another user could take the name or the lock.
-    descriptor, unfinished = tempfile.mkstemp(SUFFIX + _UNFINISHED, f"{process_uid}.", folder)
+    # Unpredictable, and private until locked, or another user could take the name or the lock.
+    descriptor, temporary = tempfile.mkstemp(SUFFIX + _TEMPORARY, f"{process_uid}.", folder)
     with open(descriptor, "wb") as file:
         try:
             liveness.hold(descriptor)
@@ -52,23 +52,23 @@ def create_record(
             file.write(head)
             file.flush()
             fill(descriptor)
-            os.rename(unfinished, path)
+            os.rename(temporary, path)
         except BaseException:
-            Path(unfinished).unlink(missing_ok=True)
+            Path(temporary).unlink(missing_ok=True)
             raise
         keep(descriptor)
     return path
 
 
-def write_whole(path: Path, data: bytes, create: Callable[[Path, bytes], None]) -> None:
+def write_atomically(path: Path, data: bytes, create: Callable[[Path, bytes], None]) -> None:
     """The file appears whole or not at all. `create` must refuse a name that exists."""
     make_folder(path.parent)
-    unfinished = path.with_name(f"{path.stem}.{os.urandom(4).hex()}{path.suffix}{_UNFINISHED}")
+    temporary = path.with_name(f"{path.stem}.{os.urandom(4).hex()}{path.suffix}{_TEMPORARY}")
     try:
-        create(unfinished, data)
-        unfinished.replace(path)
+        create(temporary, data)
+        temporary.replace(path)
     except BaseException:
-        unfinished.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
         raise
 
 
@@ -78,7 +78,7 @@ def clear_old_records(folder: Path) -> None:
     now = time.time()
     with os.scandir(folder) as entries:
         for entry in entries:
-            if entry.name.removesuffix(_UNFINISHED).endswith((SUFFIX, oom.SUFFIX)):
+            if entry.name.removesuffix(_TEMPORARY).endswith((SUFFIX, oom.SUFFIX)):
                 with suppress(OSError):
                     status = entry.stat(follow_symlinks=False)
                     if status.st_uid == os.geteuid() and now - status.st_mtime > _QUIET_SECONDS:
@@ -95,7 +95,7 @@ def clear_old_records(folder: Path) -> None:
 def _remove_if_ended(path: Path) -> None:
     with open_plain_file(path) as (descriptor, status):
         # MEMWATCH_DIR may name a folder that holds other things, with any suffix.
-        never_written = path.suffix == _UNFINISHED and status.st_size == 0
+        never_written = path.suffix == _TEMPORARY and status.st_size == 0
         is_ours = never_written or os.read(descriptor, 64).startswith((MAGIC, oom.MAGIC))
         if is_ours and not liveness.is_held(descriptor):
             path.unlink()

@@ -6,7 +6,7 @@ import zlib
 from dataclasses import asdict, dataclass, field
 
 from memwatch._record.statistics import PHASES, STATISTIC_NAMES, UNKNOWN
-from memwatch._record.typed import checked
+from memwatch._record.typed import from_json
 from memwatch._text import printable
 
 SUFFIX = ".record"
@@ -101,10 +101,8 @@ def frame_offset(data: bytes) -> int:
 
 
 def decode(data: bytes) -> Record:
-    start = frame_offset(data)
-    process, devices, names = _decode_description(data[_PREAMBLE.size : start])
-
-    end = start + _FRAME_HEAD.size + 8 * len(devices) * len(names)
+    head, start, end = _decode_head(data)
+    process, devices, names = head.process, head.devices, head.statistics
     if len(data) < end:
         raise BadRecordError("cut short")
     checksum, flags, updated_ns = _FRAME_HEAD.unpack_from(data, start)
@@ -127,23 +125,17 @@ def decode(data: bytes) -> Record:
     return Record(process, updated_ns / 1e9, not uncached, figures, modules, has_exited, is_copy)
 
 
-def _frame_span(data: bytes) -> tuple[int, int, list[Device]]:
-    start = frame_offset(data)
-    _, devices, names = _decode_description(data[_PREAMBLE.size : start])
-    return start, start + _FRAME_HEAD.size + 8 * len(devices) * len(names), devices
-
-
 def history_offset(data: bytes) -> tuple[int, list[Device]]:
-    """Where the host's series starts, and whose follow it. It needs only the description."""
-    _, end, devices = _frame_span(data)
-    with_modules = min(len(devices), _DEVICES_WITH_MODULES)
-    return end + _MODULES_HEAD.size + with_modules * _MODULE_ROOM, devices
+    """Where the host's series starts, and the devices whose series follow. Needs only the head."""
+    head, _, end = _decode_head(data)
+    with_modules = min(len(head.devices), _DEVICES_WITH_MODULES)
+    return end + _MODULES_HEAD.size + with_modules * _MODULE_ROOM, head.devices
 
 
 def as_copy(data: bytes) -> bytes:
     """A whole record, flagged so that its lack of a lock is not taken for its process's death."""
     decode(data)
-    start, end, _ = _frame_span(data)
+    _, start, end = _decode_head(data)
     frame = bytes([data[start + 4] | _IS_COPY]) + data[start + 5 : end]
     return data[:start] + struct.pack("<I", zlib.crc32(frame)) + frame + data[end:]
 
@@ -180,14 +172,13 @@ class _Description:
     statistics: list[str]
 
 
-def _decode_description(text: bytes) -> tuple[Process, list[Device], list[str]]:
+def _decode_head(data: bytes) -> tuple[_Description, int, int]:
+    """The description, and where the frame of figures starts and ends."""
+    start = frame_offset(data)
     try:
-        description = checked(_Description, json.loads(text), MAX_LABEL_LENGTH)
+        head = from_json(_Description, json.loads(data[_PREAMBLE.size : start]), MAX_LABEL_LENGTH)
     except (ValueError, RecursionError) as error:
         raise BadRecordError("damaged description") from error
-    if (
-        not 0 < len(description.statistics) <= _MAX_STATISTICS
-        or len(description.devices) > _MAX_DEVICES
-    ):
+    if not 0 < len(head.statistics) <= _MAX_STATISTICS or len(head.devices) > _MAX_DEVICES:
         raise BadRecordError("damaged description")
-    return description.process, description.devices, description.statistics
+    return head, start, start + _FRAME_HEAD.size + 8 * len(head.devices) * len(head.statistics)

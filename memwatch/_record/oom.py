@@ -7,9 +7,9 @@ from pathlib import Path
 
 from memwatch._record.layout import BadRecordError, Device, Process
 from memwatch._record.reader import open_plain_file
-from memwatch._record.typed import checked
+from memwatch._record.typed import from_json
 from memwatch._sizes import format_size
-from memwatch._text import counted, printable
+from memwatch._text import plural, printable
 
 SUFFIX = ".oom"
 VERSION = 1
@@ -30,7 +30,7 @@ class Holding:
 
     def describe(self) -> str:
         if self.shape is None:
-            what = counted(self.count, "tensor")
+            what = plural(self.count, "tensor")
         else:
             what = f"{self.count:,} x " * (self.count > 1) + f"{self.dtype}{self.shape}"
         origin = f"; allocated by {self.allocated_by}" if self.allocated_by else ""
@@ -79,7 +79,7 @@ def read_report(path: Path) -> OomReport:
     if content.get("version") != VERSION:
         raise BadRecordError(f"a newer format; this release reads version {VERSION}")
     try:
-        report = checked(OomReport, content, MAX_TEXT_LENGTH)
+        report = from_json(OomReport, content, MAX_TEXT_LENGTH)
     except (ValueError, RecursionError) as error:
         raise BadRecordError(_DAMAGED) from error
     if {len(point) for point in report.curve} - {4} or report.capacity_bytes <= 0:

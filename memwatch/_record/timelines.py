@@ -37,17 +37,17 @@ def merge(folder: Path, output: Path) -> Merge:
         paths = sorted(path for path in folder.iterdir() if path.suffix == SUFFIX)
         if output.exists() and _starts_like_a_timeline(output):
             raise MemwatchError(f"{output} is a process's own timeline. Choose another name.")
-        with tempfile.TemporaryDirectory(prefix=".merging-", dir=output.parent) as aside:
-            with open(unfinished := Path(aside, output.name), "wb") as merged:
+        with tempfile.TemporaryDirectory(prefix=".merging-", dir=output.parent) as scratch:
+            with open(temporary := Path(scratch, output.name), "wb") as merged:
                 merged.write(_MERGED)
                 seen: dict[bytes, str] = {}
                 for path in paths:
                     if not (output.exists() and path.exists() and path.samefile(output)):
                         _add(path, merged, seen, result)
             if not result.joined:
-                whys = "".join(f" {name!r} is {why}." for name, why in result.skipped.items())
-                raise MemwatchError(f"There is no timeline to merge in {folder}.{whys}")
-            unfinished.replace(output)
+                reasons = "".join(f" {name!r} is {why}." for name, why in result.skipped.items())
+                raise MemwatchError(f"There is no timeline to merge in {folder}.{reasons}")
+            temporary.replace(output)
     except OSError as error:
         raise MemwatchError(f"Cannot merge {folder} into {output}: {error.strerror}.") from error
     return result

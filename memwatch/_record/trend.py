@@ -7,7 +7,7 @@ from memwatch._record.history import DeviceSample
 
 LONG_SECONDS = 60  # a shorter rise may be one step, or a cache that is filling
 _PARTS = 8
-_LEAST_SAMPLES = 2 * _PARTS
+_MIN_SAMPLES = 2 * _PARTS
 
 
 def steady_rise(floors: Sequence[int]) -> int:
@@ -17,7 +17,7 @@ def steady_rise(floors: Sequence[int]) -> int:
     edges = [len(floors) * part // _PARTS for part in range(_PARTS + 1)]
     lows = [min(floors[start:end]) for start, end in pairwise(edges)]
     rises = sorted(later - earlier for earlier, later in pairwise(lows))
-    # Against the middle rise, since the first may take in the making of the model.
+    # Compared with the median rise, since the first may include building the model.
     return lows[-1] - lows[0] if 4 * rises[0] >= rises[len(rises) // 2] > 0 else 0
 
 
@@ -27,12 +27,12 @@ def seconds_of(history: Sequence[DeviceSample]) -> int:
 
 def leak_rate(history: Sequence[DeviceSample]) -> int | None:
     """Bytes a second; 0 if the floor is not rising, and None if there is too little history."""
-    if len(history) < _LEAST_SAMPLES:
+    if len(history) < _MIN_SAMPLES:
         return None
     end, span = history[-1].unix_seconds, seconds_of(history)
     for seconds in (span / 2, span, 600, 60):
         window = [sample for sample in history if sample.unix_seconds >= end - seconds]
-        if len(window) < _LEAST_SAMPLES or window[0].unix_seconds == end:
+        if len(window) < _MIN_SAMPLES or window[0].unix_seconds == end:
             continue
         # By time, since old samples are a minute apart and new ones a second.
         start, length = window[0].unix_seconds, end - window[0].unix_seconds + 1

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast, get_args, get_origin
 _Kind = TypeVar("_Kind")
 
 
-def checked(kind: type[_Kind], value: Any, max_length: int) -> _Kind:
+def from_json(kind: type[_Kind], value: Any, max_length: int) -> _Kind:
     """Unknown keys are ignored. Raises ValueError if anything else is not as `kind` declares."""
     try:
         return cast(_Kind, _build(kind, value, max_length))

@@ -10,7 +10,7 @@ from memwatch._errors import MemwatchError
 from memwatch._report import plots
 from memwatch._report.survey import Survey
 from memwatch._sizes import format_size
-from memwatch._text import counted, printable, when
+from memwatch._text import format_time, plural, printable
 
 
 def as_html(survey: Survey) -> str:
@@ -18,7 +18,7 @@ def as_html(survey: Survey) -> str:
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
     environment.filters.update(size=format_size, printable=printable)
-    environment.globals.update(counted=counted, when=when, plots=plots)
+    environment.globals.update(plural=plural, format_time=format_time, plots=plots)
     # A job's ranks share one scale, so that the odd one out can be seen.
     tops: dict[tuple[str, str, bool], int] = {}
     for view in survey.processes:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from memwatch._sizes import format_size
-from memwatch._text import duration
+from memwatch._text import format_duration
 
 WIDTH, HEIGHT = 300, 100
 _COLUMNS = 150
@@ -39,5 +39,5 @@ def plot(points: Sequence[Point], top_bytes: int) -> Plot:
         peak=outline([max(point[2] for point in own) for own in columns.values()]),
         floor=outline([min(point[1] for point in own) for own in columns.values()]),
         top=format_size(top_bytes),
-        length=duration(length),
+        length=format_duration(length),
     )

@@ -16,7 +16,7 @@ from memwatch._record.layout import BadRecordError, Device, Process
 from memwatch._record.reader import Entry, read_folder, read_history
 from memwatch._record.trend import LONG_SECONDS, leak_rate, seconds_of
 from memwatch._sizes import format_size
-from memwatch._text import duration, when
+from memwatch._text import format_duration, format_time
 
 RUNNING, EXITED, KILLED, HOST_KILLED = "running", "exited", "killed", "killed for host memory"
 UNKNOWN = "unknown"
@@ -37,7 +37,7 @@ class DeviceView:
             return "too short a history to tell a leak" if rate is None else "steady"
         text = f"leaking {format_size(60 * rate)} a minute"
         if (headroom := self.figures.get("headroom_bytes")) is not None:
-            text += f", so out of memory in {duration(max(0, headroom) / rate)}"
+            text += f", so out of memory in {format_duration(max(0, headroom) / rate)}"
         return text
 
 
@@ -60,7 +60,7 @@ class ProcessView:
         return any(view.leak_bytes_per_second for view in self.devices)
 
     def describe_state(self) -> str:
-        last = when(self.updated_seconds)
+        last = format_time(self.updated_seconds)
         return {
             RUNNING: f"Running at {last}.",
             EXITED: f"Exited at {last}.",
@@ -79,7 +79,7 @@ class ProcessView:
             f"{format_size(resident)} resident{cgroup}, {format_size(available)} left on the host"
         )
 
-    def badness(self) -> tuple[float, ...]:
+    def severity(self) -> tuple[float, ...]:
         figures = [view.figures for view in self.devices]
         headroom = min(
             (f["headroom_bytes"] for f in figures if "headroom_bytes" in f), default=2**63
@@ -140,7 +140,7 @@ def survey(
     for (uid, _, _), report in sorted(reports.items(), key=lambda item: item[1].unix_seconds):
         views.setdefault(uid, ProcessView(report.process)).ooms.append(report)
     shown = [view for view in views.values() if view.devices or view.ooms]
-    return Survey(sorted(shown, key=ProcessView.badness, reverse=True), host.gpus or [], skipped)
+    return Survey(sorted(shown, key=ProcessView.severity, reverse=True), host.gpus or [], skipped)
 
 
 def _view(entry: Entry, folder: Path, figures: dict[Device, dict[str, int]]) -> ProcessView:

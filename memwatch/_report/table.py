@@ -7,7 +7,7 @@ from rich.text import Text
 
 from memwatch._report.survey import RUNNING, DeviceView, ProcessView, Survey
 from memwatch._sizes import format_size
-from memwatch._text import counted, printable, sparkline
+from memwatch._text import plural, printable, sparkline
 
 _BAR_WIDTH = 20
 _WIDE = 110  # columns, from which there is room for everything
@@ -25,7 +25,7 @@ def as_table(survey: Survey, width: int, height: int | None = None) -> Renderabl
     if not rows:
         return Group(gpus, "No watched process is running. Start one with MEMWATCH=1.")
     room = len(rows) if height is None else max(1, height - len(survey.gpus) - 4)
-    more = [f"and {counted(len(rows) - room, 'more row')}"] if len(rows) > room else []
+    more = [f"and {plural(len(rows) - room, 'more row')}"] if len(rows) > room else []
     return Group(gpus, _processes(rows[:room], width), *more)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from memwatch._record.oom import OomReport
 from memwatch._report.survey import DeviceView, ProcessView, Survey
 from memwatch._sizes import format_size
-from memwatch._text import counted, duration, printable, sparkline, when
+from memwatch._text import format_duration, format_time, plural, printable, sparkline
 
 _SPARKLINE_WIDTH = 60
 
@@ -26,7 +26,7 @@ def _process(view: ProcessView) -> Iterator[str]:
     for device in view.devices:
         yield from _device(device)
     if unreported := view.oom_count - len(view.ooms):
-        yield f"  {counted(unreported, 'OOM')} without a report."
+        yield f"  {plural(unreported, 'OOM')} without a report."
     for report in view.ooms:
         yield ""
         yield from _oom(report)
@@ -51,7 +51,7 @@ def _device(view: DeviceView) -> Iterator[str]:
 
 
 def _oom(report: OomReport) -> Iterator[str]:
-    yield f"OOM {report.number} at {when(report.unix_seconds)}: {report.describe_request()}."
+    yield f"OOM {report.number} at {format_time(report.unix_seconds)}: {report.describe_request()}."
     yield report.describe_verdict()
     yield printable(f"Next: {report.next_step}")
     sections = {
@@ -64,6 +64,6 @@ def _oom(report: OomReport) -> Iterator[str]:
         yield from (printable(f"    {format_size(size):>11}  {name}") for name, size in rows)
     if len(report.curve) > 1:
         peaks = [point[2] for point in report.curve]
-        length = duration(report.curve[-1][0] - report.curve[0][0])
+        length = format_duration(report.curve[-1][0] - report.curve[0][0])
         yield f"  Allocated over the last {length}, up to {format_size(max(peaks))}:"
         yield f"    {sparkline(peaks, _SPARKLINE_WIDTH)}"

@@ -13,7 +13,7 @@ from memwatch._shim.tracing import Tracing
 _library: Library | str | None = None
 _outcomes: dict[str, Library | str] = {}
 lock = threading.RLock()
-# Set once spans have been put in.
+# Set once torch has been instrumented for spans.
 tracing: Tracing | None = None
 
 
@@ -73,7 +73,7 @@ def _unwrap(outcome: Library | str) -> Library:
     return outcome
 
 
-def displaced_error() -> MemwatchError:
+def allocator_replaced_error() -> MemwatchError:
     return MemwatchError(
         "The job has replaced torch's CUDA allocator since memwatch started, so its memory cannot "
         "be counted. Remove that allocator to count CUDA memory."

@@ -9,15 +9,15 @@ import torch
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-def _set_strategy(function: Callable[..., Any], for_callees: str) -> None:
+def _set_strategy(function: Callable[..., Any], callee_action: str) -> None:
     with suppress(AttributeError):  # on a torch that is too old, which is refused by name later
         frames = torch._C._dynamo.eval_frame
         action = frames._FrameAction
-        strategy = frames._FrameExecStrategy(action.SKIP, getattr(action, for_callees))
+        strategy = frames._FrameExecStrategy(action.SKIP, getattr(action, callee_action))
         frames.set_code_exec_strategy(function.__code__, strategy)
 
 
-def passed_over(function: _Function) -> _Function:
+def skip_frame(function: _Function) -> _Function:
     """For a wrapper: Dynamo starts no compilation at it, and treats what it calls as usual."""
     _set_strategy(function, "DEFAULT")
     return function
@@ -36,7 +36,7 @@ def breaks_the_graph(function: _Function) -> _Function:
     return never_compiled(function)
 
 
-def run_while_tracing(function: _Function) -> _Function:
+def assume_constant_result(function: _Function) -> _Function:
     """What torch.compiler.assume_constant_result does."""
     vars(function).update(_dynamo_marked_constant=True)
     return function

@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 import torch
 
-from memwatch._errors import raise_if_the_jobs
+from memwatch._errors import reraise_if_from_job
 from memwatch._host.processes import start_ticks
 from memwatch._record.layout import MAX_LABEL_LENGTH, Process
 from memwatch._settings import Settings
-from memwatch._threads import within
+from memwatch._threads import call_with_timeout
 
 # The innermost launcher first: under `srun torchrun` or sbatch's `mpirun`, Slurm's is not the rank.
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID")
@@ -56,8 +56,8 @@ def _first(environ: Mapping[str, str], *names: str) -> str:
 
 def _slurm(environ: Mapping[str, str]) -> _Job:
     array, task = _first(environ, "SLURM_ARRAY_JOB_ID"), _first(environ, "SLURM_ARRAY_TASK_ID")
-    as_in_squeue = f"{array}_{task}" if array and task else _first(environ, "SLURM_JOB_ID")
-    return _Job(_first(environ, "SLURM_JOB_NAME"), as_in_squeue)
+    squeue_id = f"{array}_{task}" if array and task else _first(environ, "SLURM_JOB_ID")
+    return _Job(_first(environ, "SLURM_JOB_NAME"), squeue_id)
 
 
 def _ray(environ: Mapping[str, str]) -> _Job:
@@ -71,7 +71,7 @@ def _ray(environ: Mapping[str, str]) -> _Job:
         metadata |= worker.core_worker.get_job_config().metadata
         number = worker.current_job_id.hex()
     except Exception as error:
-        raise_if_the_jobs(error)
+        reraise_if_from_job(error)
     name = "ray" if _script_name() == "default_worker.py" else ""
     return _Job(str(metadata.get("job_name", name)), str(metadata.get("job_submission_id", number)))
 
@@ -99,9 +99,11 @@ def _label(text: str) -> str:
 
 def _user_name() -> str:
     try:
-        return within(lambda: pwd.getpwuid(os.geteuid()).pw_name)  # which may ask a server
+        return call_with_timeout(
+            lambda: pwd.getpwuid(os.geteuid()).pw_name
+        )  # which may ask a server
     except (KeyError, TimeoutError) as error:  # the first is usual in a container
-        raise_if_the_jobs(error)
+        reraise_if_from_job(error)
         return str(os.geteuid())
 
 

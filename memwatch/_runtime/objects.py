@@ -10,11 +10,11 @@ from typing import Any
 
 
 def live_instances(kind: type) -> list[Any]:
-    """Those that the garbage collector knows, and so none that gc.freeze() has set aside.
+    """The instances that gc.get_objects() lists, which leaves out those frozen by gc.freeze().
 
-    It is all one C call. A Python loop would let other threads run while it holds every object, and
-    one that is building a tuple fails if anyone else holds that. Nor is isinstance() used, since
-    that asks a proxy for its class.
+    The iterators make it one C call, with no thread switch. While it holds every object, a thread
+    that is building a tuple would fail, since resizing one needs the only reference. It avoids
+    isinstance(), which would run a proxy's __class__.
     """
     objects: list[Any] = []
     gather = map(objects.extend, starmap(gc.get_objects, [()]))
@@ -26,9 +26,9 @@ def live_instances(kind: type) -> list[Any]:
 
 
 def when_freed(value: object, *calls: Callable[[], object]) -> "weakref.ref[Any]":
-    """Makes the calls, once, if `value` is freed while the result is kept.
+    """A weak reference whose callback makes the calls, without running any Python bytecode.
 
-    They must run no Python code, and nor does this. A signal handler could run there, and Python
+    The calls must be C functions too. A signal handler can run in any bytecode, and Python
     ignores whatever is raised in a weak reference's callback.
     """
     return weakref.ref(value, partial(next, zip(*(starmap(c, [()]) for c in calls), strict=False)))

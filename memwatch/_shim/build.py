@@ -9,7 +9,7 @@ from pathlib import Path
 
 import filelock
 
-from memwatch._errors import MemwatchError, raise_if_the_jobs
+from memwatch._errors import MemwatchError, reraise_if_from_job
 from memwatch._settings import Settings
 from memwatch._shim import cache, interface, sources, toolchain
 
@@ -24,7 +24,7 @@ def build_library(settings: Settings, *, again: bool = False, strict: bool = Fal
     log = target.with_suffix(".log")
     earlier_failure = _written_at(log)
     try:
-        with _turn_to_build(target.with_suffix(".lock")):
+        with _build_lock(target.with_suffix(".lock")):
             if not again:
                 if cache.is_loadable(target):
                     return target
@@ -49,14 +49,14 @@ def _written_at(path: Path) -> int | None:
 
 
 @contextmanager
-def _turn_to_build(lock_path: Path) -> Iterator[None]:
+def _build_lock(lock_path: Path) -> Iterator[None]:
     # The lock only saves work, since publishing is atomic. So where it hangs or is not supported,
     # as on some network file systems, the build goes ahead without it.
     with ExitStack() as stack:
         try:
             stack.enter_context(filelock.FileLock(lock_path, timeout=_LOCK_TIMEOUT_SECONDS))
         except (OSError, NotImplementedError) as error:  # filelock.Timeout is an OSError
-            raise_if_the_jobs(error)
+            reraise_if_from_job(error)
         yield
 
 

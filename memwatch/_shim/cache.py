@@ -10,10 +10,10 @@ from pathlib import Path
 
 from memwatch._errors import MemwatchError
 from memwatch._settings import Settings
-from memwatch._threads import within
+from memwatch._threads import call_with_timeout
 
 _SEAL_BYTES = hashlib.sha256().digest_size
-_PATIENCE_SECONDS = 30  # a thousand ranks may be reading one file
+_TIMEOUT_SECONDS = 30  # a thousand ranks may be reading one file
 
 
 def cache_folders(settings: Settings) -> list[Path]:
@@ -52,7 +52,7 @@ def is_loadable(path: Path) -> bool:
 def find_library(settings: Settings, name: str) -> Path | None:
     paths = [folder / name for folder in cache_folders(settings)]
     try:
-        return within(lambda: next(filter(is_loadable, paths), None), _PATIENCE_SECONDS)
+        return call_with_timeout(lambda: next(filter(is_loadable, paths), None), _TIMEOUT_SECONDS)
     except TimeoutError:
         raise MemwatchError(
             "The shim's disk does not answer. Set MEMWATCH_CACHE_DIR to a local folder."
@@ -61,9 +61,9 @@ def find_library(settings: Settings, name: str) -> Path | None:
 
 @contextmanager
 def pinned(path: Path) -> Iterator[Path]:
-    """A name for a loadable library that nobody else can point at another file meanwhile."""
+    """A name for a loadable library that no other user can redirect while it is loaded."""
     folder = path.parent.resolve()
-    if all(map(_keeps_its_entries, folder.parents)):
+    if all(map(_is_safe_from_renames, folder.parents)):
         yield _checked(folder / path.name)
         return
     descriptor = os.open(folder, os.O_PATH | os.O_DIRECTORY)
@@ -73,7 +73,7 @@ def pinned(path: Path) -> Iterator[Path]:
         os.close(descriptor)
 
 
-def _keeps_its_entries(folder: Path) -> bool:
+def _is_safe_from_renames(folder: Path) -> bool:
     status = folder.stat()
     return is_trusted(folder) or (status.st_uid == 0 and bool(status.st_mode & stat.S_ISVTX))
 

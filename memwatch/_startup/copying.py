@@ -8,7 +8,7 @@ from memwatch._errors import warn
 from memwatch._record import folder
 from memwatch._record.layout import BadRecordError, as_copy
 from memwatch._shim.files import Files
-from memwatch._threads import PATIENCE_SECONDS, native_lock, start_unseen
+from memwatch._threads import TIMEOUT_SECONDS, native_lock, start_hidden_thread
 
 EVERY_SECONDS = 60
 
@@ -21,7 +21,7 @@ class Copier:
         self._is_due = native_lock()  # unlocked while a copy is due
         self._is_due.acquire()
         self._is_last = False
-        self._wait_for_the_end = start_unseen(self._keep_copying)
+        self._join = start_hidden_thread(self._copy_periodically)
 
     def copy_soon(self) -> None:
         with suppress(RuntimeError):  # it is due already
@@ -30,9 +30,9 @@ class Copier:
     def finish(self) -> None:
         self._is_last = True
         self.copy_soon()
-        self._wait_for_the_end(PATIENCE_SECONDS)
+        self._join(TIMEOUT_SECONDS)
 
-    def _keep_copying(self) -> None:
+    def _copy_periodically(self) -> None:
         self._is_due.acquire(timeout=1)  # so that the first copy has figures
         while True:
             is_last = self._is_last
@@ -54,9 +54,9 @@ class Copier:
         for _ in range(5):
             try:
                 data = as_copy(self._files.read(self._record))
-            except FileNotFoundError:  # which the shim has warned of
+            except FileNotFoundError:  # the shim has warned of that already
                 return
             except BadRecordError:  # it was being written
                 time.sleep(0.005)
             else:
-                return folder.write_whole(copy, data, self._files.create)
+                return folder.write_atomically(copy, data, self._files.create)

@@ -47,13 +47,13 @@ def _enable() -> bool:
 
 def _start_spans(settings: Settings) -> None:
     try:
-        from memwatch._timeline.closures import follow_closures
-        from memwatch._timeline.instrumenting import follow_spans
+        from memwatch._timeline.closures import instrument_closures
+        from memwatch._timeline.instrumenting import instrument_spans
 
-        tracing = follow_spans()
+        tracing = instrument_spans()
         if settings.charges_modules:
             tracing.start_charging()
-            follow_closures(tracing)
+            instrument_closures(tracing)
         if settings.nvtx:
             tracing.start_nvtx()
     except Exception as error:

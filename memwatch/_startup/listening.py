@@ -9,23 +9,23 @@ import os
 import sys
 from pathlib import Path
 
-from memwatch._errors import MemwatchError, describe, raise_if_the_jobs, warn
+from memwatch._errors import MemwatchError, describe, reraise_if_from_job, warn
 from memwatch._record.folder import make_folder
 from memwatch._shim.library import Library
-from memwatch._threads import within
+from memwatch._threads import call_with_timeout
 
-# It leaves the job's folder before any import, and the job's path goes last, so that the job's
-# files cannot stand in for standard modules.
+# It leaves the job's working directory before any import, and puts the job's sys.path last, so
+# that the job's files cannot shadow standard modules.
 _BOOTSTRAP = """\
 import posix, sys
 posix.chdir("/")
 import json
 path, *arguments = json.loads(sys.argv[1])
 sys.path += path
-from memwatch._exporter.daemon import attend
-attend(*arguments, detach=sys.argv[2] == "detach")
+from memwatch._exporter.daemon import run_daemon
+run_daemon(*arguments, detach=sys.argv[2] == "detach")
 """
-_NOT_PASSED_ON = ("MEMWATCH", "PYTHONPATH", "PYTHONINSPECT", "PROMETHEUS_", "prometheus_")
+_NOT_INHERITED = ("MEMWATCH", "PYTHONPATH", "PYTHONINSPECT", "PROMETHEUS_", "prometheus_")
 
 
 class Listener:
@@ -33,18 +33,18 @@ class Listener:
         self._shim, self._host, self._port, self._folder = shim, host, port, folder
 
     def join(self, *, has_record: bool) -> None:
-        """First at the job's start, so that the port answers before CUDA is in use.
+        """Called first as the job starts, so that the port answers before CUDA is in use.
 
-        With no record it is silent, since launchers and data workers come here too.
+        It warns only if there is a record, since launchers and DataLoader workers call it too.
         """
         try:
             if os.environ.get("MASTER_PORT", "").strip() == str(self._port):
                 raise MemwatchError("Its port is MASTER_PORT, which torch.distributed needs.")
-            name = within(self._socket_name)
-            passed_on = {k: v for k, v in os.environ.items() if not k.startswith(_NOT_PASSED_ON)}
-            self._shim.listen(name, self._command(name), passed_on, has_record)
+            name = call_with_timeout(self._socket_name)
+            environ = {k: v for k, v in os.environ.items() if not k.startswith(_NOT_INHERITED)}
+            self._shim.listen(name, self._command(name), environ, has_record)
         except (OSError, MemwatchError) as error:
-            raise_if_the_jobs(error)
+            reraise_if_from_job(error)
             if has_record:
                 warn(
                     f"MEMWATCH_LISTEN is not served. {describe(error)} The job runs on, and "

@@ -20,14 +20,14 @@ def manage_cuda(shim: Library, settings: Settings) -> None:
     except MemwatchError as cause:
         warn(str(cause))
         return
-    _follow_graphs(shim)
+    _wrap_graph_methods(shim)
     atexit.register(shim.stop_releasing_pools)  # the driver is about to take everything back
 
 
-def _follow_graphs(shim: Library) -> None:
-    """The allocator hears of a capture's end only afterwards, when CUDA no longer knows which
-    streams took part, and up to torch 2.12 not at all if the capture failed. Nor does it hear
-    which graph of a shared pool has gone.
+def _wrap_graph_methods(shim: Library) -> None:
+    """torch tells the allocator of a capture's end too late for CUDA to say which streams took
+    part, and up to 2.12 not at all if the capture failed. Nor does it say which graph of a shared
+    pool has been destroyed.
     """
     capture_end, reset = torch.cuda.CUDAGraph.capture_end, torch.cuda.CUDAGraph.reset
     watchers: dict[int, weakref.ref[torch.cuda.CUDAGraph]] = {}

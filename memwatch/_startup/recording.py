@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from memwatch._errors import MemwatchError, describe, raise_if_the_jobs, warn, warn_unwatched
+from memwatch._errors import MemwatchError, describe, reraise_if_from_job, warn, warn_unwatched
 from memwatch._host.cgroup import limiting_cgroup
 from memwatch._postmortem.reporter import Reporter
 from memwatch._record import folder
@@ -22,7 +22,7 @@ from memwatch._settings import Settings
 from memwatch._shim.library import CPU, Library
 from memwatch._startup import roles
 from memwatch._startup.copying import Copier
-from memwatch._threads import native_lock, within
+from memwatch._threads import call_with_timeout, native_lock
 
 if TYPE_CHECKING:
     from memwatch._startup.listening import Listener
@@ -41,12 +41,12 @@ class Recorder:
         self._settings = settings
         self._process: Process | None = None
         self._has_gpus = False
-        self._rank: tuple[int, str] | None = None  # with the PID of the process that learnt it
+        self._rank: tuple[int, str] | None = None  # with a PID, so that a forked child ignores it
         self._listener: Listener | None = None
         self._timeline: ProcessTimeline | None = None
         self._reporter: Reporter | None = None
         self._copier: Copier | None = None
-        self._one_record_at_a_time = native_lock()
+        self._record_lock = native_lock()
         self._is_open = False
 
     def start(self) -> None:
@@ -60,7 +60,7 @@ class Recorder:
 
             self._listener = Listener(self._shim, *self._settings.listen, self._settings.record_dir)
             self._listener.join(has_record=False)
-        roles.follow_rank(self._set_rank)
+        roles.on_rank_known(self._set_rank)
         if "cuda" in self._kinds:
             torch.cuda._lazy_call(self._add_gpus)  # type: ignore[no-untyped-call]
         if "cpu" in self._kinds and self._own_process() is None:
@@ -90,7 +90,7 @@ class Recorder:
             if self._listener:
                 self._listener.join(has_record=True)
         except (OSError, MemwatchError) as error:
-            raise_if_the_jobs(error)
+            reraise_if_from_job(error)
             if not self._shim.claim_record_warning():
                 return
             warn(
@@ -106,8 +106,8 @@ class Recorder:
         if (process := self._own_process()) is None:
             process = describe_process(self._settings)
             self._reporter = self._copier = None
-            self._one_record_at_a_time = native_lock()
-            self._close_before_a_bare_exit()
+            self._record_lock = native_lock()
+            self._close_before_os_exit()
         if self._rank and self._rank[0] == process.pid:
             process = replace(process, rank=self._rank[1])
         self._process, self._is_open = process, True
@@ -119,11 +119,11 @@ class Recorder:
             )
             self._reporter.start(process, gpus)
             self._shim.start_sampling_cuda()
-        within(lambda: self._create_record(process, listed))
+        call_with_timeout(lambda: self._create_record(process, listed))
 
     def _create_record(self, process: Process, listed: dict[int, Device]) -> None:
         """On a thread of its own, which a slow disk may hold up long after the job has gone on."""
-        with self._one_record_at_a_time:
+        with self._record_lock:
             if process is not self._process:
                 return
             cgroup = limiting_cgroup()
@@ -145,7 +145,7 @@ class Recorder:
             folder.clear_old_records(self._settings.record_dir)
 
     def _close(self) -> None:
-        """multiprocessing's children come here twice."""
+        """Safe to repeat: in multiprocessing's children it is called twice."""
         if self._own_process() is None or not self._is_open:
             return
         self._is_open = False
@@ -165,14 +165,14 @@ class Recorder:
         listed = {CPU: Device("cpu", "")} if "cpu" in self._kinds else {}
         with_gpus = self._has_gpus and not torch.cuda._is_in_bad_fork()
         if with_gpus and self._shim.read_snapshot(0)[0] == UNKNOWN:
-            warn_unwatched(counting.displaced_error())
+            warn_unwatched(counting.allocator_replaced_error())
         elif with_gpus:
             for index in range(torch._C._cuda_getDeviceCount()):
                 uuid = torch.cuda.get_device_properties(index).uuid
                 listed[index] = Device(devices.name_of(index), f"GPU-{uuid}")
         return listed
 
-    def _close_before_a_bare_exit(self) -> None:
+    def _close_before_os_exit(self) -> None:
         """multiprocessing's forked children end in os._exit, and would lose their last figures."""
         if util := sys.modules.get("multiprocessing.util"):
             util.Finalize(None, self._close, exitpriority=-1000)

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from memwatch._errors import raise_if_the_jobs
+from memwatch._errors import reraise_if_from_job
 
 
-def follow_rank(report: Callable[[int], None]) -> None:
+def on_rank_known(report: Callable[[int], None]) -> None:
     """Calls `report` whenever torch.distributed is initialised, and now if it is already."""
     if not torch.distributed.is_available():
         return
@@ -28,7 +28,7 @@ def follow_rank(report: Callable[[int], None]) -> None:
             if c10d.is_initialized():
                 report(c10d.get_rank())
         except Exception as error:
-            raise_if_the_jobs(error)
+            reraise_if_from_job(error)
 
     c10d._update_default_pg = reporting
     report_if_known()
@@ -41,7 +41,7 @@ def is_being_spawned() -> bool:
 
 
 def around_spawned_work(before: Callable[[], None], after: Callable[[], None]) -> None:
-    """Calls the two round what this process is being spawned for, unless that is loading data."""
+    """Calls the two around this spawned process's target, unless it is a DataLoader worker."""
     base = sys.modules["multiprocessing.process"].BaseProcess
     bootstrap = base._bootstrap
 

@@ -14,10 +14,10 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from memwatch._runtime.dynamo import never_compiled
 from memwatch._shim.tracing import Tracing
 
-_MOST_WRAPPERS = 32
+_MAX_WRAPPERS = 32
 
 
-def follow_closures(tracing: Tracing) -> None:
+def instrument_closures(tracing: Tracing) -> None:
     kept: dict[int, CodeType] = {}
 
     @never_compiled
@@ -32,9 +32,9 @@ def follow_closures(tracing: Tracing) -> None:
 
 
 def _code_id(closure: Any, kept: dict[int, CodeType]) -> int:
-    """Of the function within any decorators, whose code the step may share. 0 if it has none."""
+    """id() of the innermost function's code, since the step may share a decorator's. 0 if none."""
     key = 0
-    for _ in range(_MOST_WRAPPERS):
+    for _ in range(_MAX_WRAPPERS):
         kind = type(closure)
         if kind is FunctionType:
             kept[key := id(closure.__code__)] = closure.__code__

@@ -6,15 +6,15 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from memwatch._errors import MemwatchError, describe, raise_if_the_jobs, warn
+from memwatch._errors import MemwatchError, describe, reraise_if_from_job, warn
 from memwatch._record.layout import Process
 from memwatch._record.timelines import SUFFIX
 from memwatch._runtime import counting, devices
 from memwatch._runtime.dynamo import breaks_the_graph, never_compiled
 from memwatch._runtime.identity import describe_process
 from memwatch._settings import Settings, current_settings
-from memwatch._threads import within
-from memwatch._timeline.instrumenting import follow_spans
+from memwatch._threads import call_with_timeout
+from memwatch._timeline.instrumenting import instrument_spans
 
 
 def _title(process: Process) -> str:
@@ -24,7 +24,7 @@ def _title(process: Process) -> str:
 
 class _File:
     def __init__(self, path: Path, process: Process, settings: Settings) -> None:
-        self._tracing = follow_spans()
+        self._tracing = instrument_spans()
         self._pid = os.getpid()
         self.path = path
         self._id: int | None = None
@@ -34,9 +34,9 @@ class _File:
     def open(self) -> None:
         """If it raises because the disk is slow, the timeline starts later unless it is closed."""
         try:
-            within(self._start)
+            call_with_timeout(self._start)
         except (OSError, MemwatchError) as error:
-            raise_if_the_jobs(error)
+            reraise_if_from_job(error)
             cause = getattr(error, "strerror", None) or error
             raise MemwatchError(f"Cannot write a timeline to {self.path}: {cause}.") from error
 
@@ -99,7 +99,7 @@ class timeline:
 
 
 class ProcessTimeline:
-    """Follows the record: it opens when that does, and never raises."""
+    """The timeline of MEMWATCH_TIMELINE. It opens with the process's record, and never raises."""
 
     def __init__(self, folder: Path, settings: Settings) -> None:
         self._folder, self._settings = folder, settings
@@ -123,6 +123,6 @@ class ProcessTimeline:
             warn(f"{describe(error)} Check MEMWATCH_TIMELINE. The job runs on without a timeline.")
 
     def close(self) -> None:
-        if self._file and not self._file.close():  # a launcher's, say
+        if self._file and not self._file.close():  # it is empty, as a launcher's is
             with suppress(OSError):
-                within(self._file.path.unlink)
+                call_with_timeout(self._file.path.unlink)

@@ -1,4 +1,4 @@
-"""Tells the shim which graph is being captured or replayed, which the allocator never hears."""
+"""Tells the shim which graph is being captured or replayed, which the allocator is not told."""
 
 import functools
 from collections.abc import Callable
@@ -36,7 +36,7 @@ def _wrapping(method: Callable[..., Any]) -> Callable[[Callable[..., Any]], None
     return replace
 
 
-def follow_graphs(tracing: Tracing) -> None:
+def instrument_graphs(tracing: Tracing) -> None:
     kind = torch.cuda.CUDAGraph
     begin, replay = kind.capture_begin, kind.replay
     reset, give_raw_graph = kind.reset, kind.raw_cuda_graph

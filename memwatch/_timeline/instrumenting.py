@@ -1,22 +1,22 @@
-"""Puts in all that makes spans. It stays in, and does next to nothing while none are wanted."""
+"""Installs the hooks that make spans. They stay, and cost little while no span is wanted."""
 
 from memwatch._runtime import counting
 from memwatch._shim.sources import torch_has_cuda
 from memwatch._shim.tracing import Tracing
-from memwatch._timeline.graphs import follow_graphs
-from memwatch._timeline.modules import follow_modules
-from memwatch._timeline.regions import follow_regions
+from memwatch._timeline.graphs import instrument_graphs
+from memwatch._timeline.modules import instrument_modules
+from memwatch._timeline.regions import instrument_regions
 
 
-def follow_spans() -> Tracing:
+def instrument_spans() -> Tracing:
     """Safe to repeat. Raises MemwatchError if there can be no spans."""
     tracing = counting.library().tracing
     with counting.lock:
         if counting.tracing is None:
             tracing.follow_autograd()
             counting.tracing = tracing
-            follow_modules(tracing)
-            follow_regions(tracing)
+            instrument_modules(tracing)
+            instrument_regions(tracing)
             if torch_has_cuda():
-                follow_graphs(tracing)
+                instrument_graphs(tracing)
     return tracing

@@ -11,21 +11,21 @@ from typing import Any
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from memwatch._runtime.dynamo import passed_over
+from memwatch._runtime.dynamo import skip_frame
 from memwatch._shim.tracing import NO_MODULE, Tracing
 from memwatch._timeline.names import Names
 
 
-def follow_modules(tracing: Tracing) -> None:
+def instrument_modules(tracing: Tracing) -> None:
     names, call = Names(tracing), nn.Module.__call__
     enter, leave, key_of = tracing.enter_module, tracing.leave, names.keys.get
     # torch's own __call__ does no more than this. Doing it here saves a frame for each module.
-    only_chooses = getattr(getattr(call, "__code__", None), "co_names", ()) == (
+    is_stock_call = getattr(getattr(call, "__code__", None), "co_names", ()) == (
         "_compiled_call_impl",
         "_call_impl",
     )
 
-    @passed_over
+    @skip_frame
     @functools.wraps(call)
     def call_in_span(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():  # as when a subclass's __call__ calls super()'s
@@ -37,7 +37,7 @@ def follow_modules(tracing: Tracing) -> None:
             except RecursionError:  # the call itself may yet fit
                 place = sys.maxsize
         try:
-            if only_chooses:
+            if is_stock_call:
                 return (self._compiled_call_impl or self._call_impl)(*args, **kwargs)
             return call(self, *args, **kwargs)
         finally:

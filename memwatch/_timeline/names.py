@@ -1,7 +1,7 @@
 """Names each module by its path from the outermost module that holds it.
 
 This runs on the job's thread and catches nothing, since a signal handler may be what raised. So it
-runs none of the job's code, and copes with a module that is half made or is being changed.
+runs none of the job's code, and copes with a module that is half initialised or is being changed.
 """
 
 import weakref
@@ -73,7 +73,7 @@ class Names:
                 waiting.append((child, path if is_wrapped else f"{path}.{name}".lstrip(".")))
         own_root = weakref.ref(root)
         for key, (module, text) in texts.items():
-            # A slice of a model, or a new wrapper round its parts, does not rename them.
+            # A slice of a model, or a new wrapper around its parts, does not rename them.
             earlier_root = self._roots[key]() if key in self._roots else None
             if earlier_root is None or id(earlier_root) in texts:
                 self._label(module, text)
@@ -94,7 +94,7 @@ def _wraps(module: nn.Module, child_name: str) -> bool:
 
 
 def _table(module: nn.Module, name: str) -> dict[Any, Any]:
-    """A copy, made in one step."""
+    """A copy of `_modules` or `_parameters`, made in one step under the GIL."""
     table: Any = (own_attributes(module) or {}).get(name)
     if not issubclass(type(table), dict):  # as in a scripted module
         table = (own_attributes(table) or {}).get("_python_modules")

@@ -13,12 +13,12 @@ from memwatch._runtime.dynamo import never_compiled
 from memwatch._runtime.objects import live_instances
 from memwatch._shim.tracing import NO_MODULE, Tracing
 
-_HOME = "torch._dynamo.eval_frame"
+_EVAL_FRAME = "torch._dynamo.eval_frame"
 _MODULE_CALLS = ("__call__", "_call_impl", "_wrapped_call_impl")
 
 
 class _Region:
-    """One of the hooks that Dynamo runs round a compiled call, outside all that it traces."""
+    """One of the hooks that Dynamo runs around a compiled call, outside all that it traces."""
 
     def __init__(self, tracing: Tracing, function: object) -> None:
         self._tracing = tracing
@@ -38,16 +38,16 @@ class _Region:
         context.enter_exit_hooks = [self, *others]
 
 
-def follow_regions(tracing: Tracing) -> None:
-    if _HOME in sys.modules:
-        _follow_new(tracing)
-        _follow_existing(tracing)
+def instrument_regions(tracing: Tracing) -> None:
+    if _EVAL_FRAME in sys.modules:
+        _instrument_new(tracing)
+        _instrument_existing(tracing)
     else:
-        after_import(_HOME, lambda: _follow_new(tracing))
+        after_import(_EVAL_FRAME, lambda: _instrument_new(tracing))
 
 
-def _follow_new(tracing: Tracing) -> None:
-    kind = sys.modules[_HOME].OptimizeContext
+def _instrument_new(tracing: Tracing) -> None:
+    kind = sys.modules[_EVAL_FRAME].OptimizeContext
     wrap = kind.__call__
 
     @functools.wraps(wrap)
@@ -59,11 +59,11 @@ def _follow_new(tracing: Tracing) -> None:
     kind.__call__ = wrap_in_region
 
 
-def _follow_existing(tracing: Tracing) -> None:
+def _instrument_existing(tracing: Tracing) -> None:
     for function in live_instances(types.FunctionType):
         if function.__code__.co_name == "compile_wrapper" and function.__closure__:
             cells = dict(zip(function.__code__.co_freevars, function.__closure__, strict=True))
             if {"self", "fn"} <= cells.keys():
                 context = cells["self"].cell_contents
-                if isinstance(context, sys.modules[_HOME].OptimizeContext):
+                if isinstance(context, sys.modules[_EVAL_FRAME].OptimizeContext):
                     _Region(tracing, cells["fn"].cell_contents).add_to(context)

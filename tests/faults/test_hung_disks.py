@@ -111,7 +111,7 @@ def test_a_cache_folder_that_hangs_costs_the_shim(python, start, real_build, tmp
     (cache / real_build.name).write_bytes(real_build.read_bytes())
     code = """
 import memwatch._shim.cache
-memwatch._shim.cache._PATIENCE_SECONDS = 0.1
+memwatch._shim.cache._TIMEOUT_SECONDS = 0.1
 hang(), print(memwatch.enable())
 """
     done = python.finish(start(code, "MEMWATCH_CACHE_DIR"))
@@ -123,11 +123,11 @@ def test_no_exit_waits_for_a_copy_that_is_made_already(python, tmp_path, cuda, m
     (tmp_path / "job.py").write_text(f"""
 import multiprocessing, signal, torch
 from memwatch._startup import copying
-start = copying.start_unseen
+start = copying.start_hidden_thread
 def start_with_endless_patience(work):
     wait = start(work)
     return lambda seconds: wait(1000)
-copying.start_unseen = start_with_endless_patience
+copying.start_hidden_thread = start_with_endless_patience
 def work():
     signal.alarm(60)
     torch.empty(9, device="cuda")

@@ -16,13 +16,13 @@ def proc(monkeypatch):
     """The exporter's /proc, as {pid: (the process's own pid, its start)}, on the host."""
     table = {}
     monkeypatch.setattr(joining.processes, "identify", table.get)
-    monkeypatch.setattr(joining.processes, "sees_the_hosts_pids", lambda: True)
+    monkeypatch.setattr(joining.processes, "in_host_pid_namespace", lambda: True)
     return table
 
 
 @pytest.fixture
 def container(proc, monkeypatch):
-    monkeypatch.setattr(joining.processes, "sees_the_hosts_pids", lambda: False)
+    monkeypatch.setattr(joining.processes, "in_host_pid_namespace", lambda: False)
     return proc
 
 
