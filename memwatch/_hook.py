@@ -10,13 +10,10 @@ def _start() -> None:
     try:
         from memwatch._settings import current_settings
 
-        settings = current_settings()
-        if settings.enabled:
+        if current_settings(warn_of_problems=True).enabled:
             from memwatch._startup.enabling import enable
 
             enable()
-        else:
-            settings.warn_of_problems()
     except Exception as error:
         warn_unwatched(error)
 

@@ -1,9 +1,11 @@
 """Every MEMWATCH variable is parsed here, and nowhere else."""
 
+# ruff: noqa: RUF009  (_variable returns a dataclass field)
+
 import os
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -21,33 +23,6 @@ _OFF = ("0", "false", "no", "off")
 _FEATURES = ("no_caching", "listen", "modules", "timeline_dir", "nvtx")
 # What Kubernetes puts into every pod when a Service is named memwatch or memwatch-something.
 _KUBERNETES_LINK = re.compile(r"MEMWATCH(_\w+)?_(PORT(_\d+_\w+)?|SERVICE_(HOST|PORT\w*))")
-
-
-@dataclass(frozen=True)
-class Settings:
-    enabled: bool = False
-    no_caching: bool | None = None  # None leaves it to torch's own variable, which the shim reads
-    release_pools: bool = True
-    devices: tuple[str, ...] | None = None
-    record_dir: Path = DEFAULT_RECORD_DIR
-    report_dir: Path | None = None
-    job_name: str | None = None
-    listen: tuple[str, int] | None = None
-    modules: bool | None = None  # None follows the timeline
-    timeline_dir: Path | None = None
-    timeline_max_bytes: int = 1 << 30
-    timeline_gpu_depth: int = 3
-    nvtx: bool = False
-    cache_dir: Path | None = None
-    problems: tuple[str, ...] = ()
-
-    @property
-    def charges_modules(self) -> bool:
-        return self.timeline_dir is not None if self.modules is None else self.modules
-
-    def warn_of_problems(self) -> None:
-        if self.problems:
-            warn(" ".join(self.problems))
 
 
 def _switch(text: str) -> bool:
@@ -103,22 +78,35 @@ def _depth(text: str) -> int:
     return min(int(text), ALL_DEPTHS)
 
 
-_VARIABLES: Mapping[str, tuple[str, Callable[[str], Any]]] = {
-    "MEMWATCH": ("enabled", _switch),
-    "MEMWATCH_NO_CACHING": ("no_caching", _switch),
-    "MEMWATCH_RELEASE_POOLS": ("release_pools", _switch),
-    "MEMWATCH_DEVICES": ("devices", _devices),
-    "MEMWATCH_DIR": ("record_dir", _folder),
-    "MEMWATCH_REPORT_DIR": ("report_dir", _output_folder),
-    "MEMWATCH_JOB": ("job_name", str),
-    "MEMWATCH_LISTEN": ("listen", _address),
-    "MEMWATCH_MODULES": ("modules", _switch),
-    "MEMWATCH_TIMELINE": ("timeline_dir", _output_folder),
-    "MEMWATCH_TIMELINE_MAX_SIZE": ("timeline_max_bytes", _timeline_size),
-    "MEMWATCH_TIMELINE_GPU_DEPTH": ("timeline_gpu_depth", _depth),
-    "MEMWATCH_NVTX": ("nvtx", _switch),
-    "MEMWATCH_CACHE_DIR": ("cache_dir", _folder),
-}
+def _variable(name: str, parse: Callable[[str], Any], default: object = None) -> Any:
+    return field(default=default, metadata={"name": name, "parse": parse})
+
+
+@dataclass(frozen=True)
+class Settings:
+    enabled: bool = _variable("MEMWATCH", _switch, False)
+    # None leaves it to torch's own variable, which the shim reads.
+    no_caching: bool | None = _variable("MEMWATCH_NO_CACHING", _switch)
+    release_pools: bool = _variable("MEMWATCH_RELEASE_POOLS", _switch, True)
+    devices: tuple[str, ...] | None = _variable("MEMWATCH_DEVICES", _devices)
+    record_dir: Path = _variable("MEMWATCH_DIR", _folder, DEFAULT_RECORD_DIR)
+    report_dir: Path | None = _variable("MEMWATCH_REPORT_DIR", _output_folder)
+    job_name: str | None = _variable("MEMWATCH_JOB", str)
+    listen: tuple[str, int] | None = _variable("MEMWATCH_LISTEN", _address)
+    modules: bool | None = _variable("MEMWATCH_MODULES", _switch)  # None follows the timeline
+    timeline_dir: Path | None = _variable("MEMWATCH_TIMELINE", _output_folder)
+    timeline_max_bytes: int = _variable("MEMWATCH_TIMELINE_MAX_SIZE", _timeline_size, 1 << 30)
+    timeline_gpu_depth: int = _variable("MEMWATCH_TIMELINE_GPU_DEPTH", _depth, 3)
+    nvtx: bool = _variable("MEMWATCH_NVTX", _switch, False)
+    cache_dir: Path | None = _variable("MEMWATCH_CACHE_DIR", _folder)
+    problems: tuple[str, ...] = ()
+
+    @property
+    def charges_modules(self) -> bool:
+        return self.timeline_dir is not None if self.modules is None else self.modules
+
+
+_VARIABLES = {each.metadata["name"]: each for each in fields(Settings) if each.metadata}
 
 
 def _unquoted(text: str) -> str:
@@ -157,9 +145,8 @@ def parse_settings(environ: Mapping[str, str]) -> Settings:
         if name not in _VARIABLES:
             problems.append(_unknown(name))
             continue
-        field, parse = _VARIABLES[name]
         try:
-            values[field] = parse(text)
+            values[_VARIABLES[name].name] = _VARIABLES[name].metadata["parse"](text)
         except ValueError as cure:
             problems.append(f"Ignoring {name}={text!r}: {cure}.")
     if any(map(values.get, _FEATURES)):
@@ -169,8 +156,11 @@ def parse_settings(environ: Mapping[str, str]) -> Settings:
     return Settings(**values, problems=tuple(problems))
 
 
-def current_settings() -> Settings:
-    return parse_settings(os.environ)
+def current_settings(*, warn_of_problems: bool = False) -> Settings:
+    settings = parse_settings(os.environ)
+    if warn_of_problems and settings.problems:
+        warn(" ".join(settings.problems))
+    return settings
 
 
 def torch_env_disables_caching() -> bool:

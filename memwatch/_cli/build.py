@@ -22,8 +22,7 @@ def build(force: bool, strict: bool) -> None:
     from memwatch._shim.library import load_library
 
     console = make_console()
-    settings = current_settings()
-    settings.warn_of_problems()
+    settings = current_settings(warn_of_problems=True)
     again = force or strict
     path = None if again else cache.find_library(settings, sources.library_name())
     outcome = "Already built"

@@ -16,6 +16,7 @@ from typing import Literal, NamedTuple
 from memwatch._errors import MemwatchError, describe
 from memwatch._settings import ALL_DEPTHS, Settings, torch_env_disables_caching
 from memwatch._sizes import format_size
+from memwatch._text import plural
 
 
 class Finding(NamedTuple):
@@ -174,8 +175,7 @@ def _driver(settings: Settings) -> Finding:
             "Installed, but torch sees no GPU. Check `nvidia-smi` and CUDA_VISIBLE_DEVICES, or set "
             "MEMWATCH_DEVICES=cpu.",
         )
-    count = torch.cuda.device_count()
-    return Finding("ok", f"torch sees {count} GPU{'s' * (count != 1)}")
+    return Finding("ok", f"torch sees {plural(torch.cuda.device_count(), 'GPU')}")
 
 
 def _nvml(_: Settings) -> Finding:

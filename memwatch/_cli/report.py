@@ -32,8 +32,7 @@ def report(folders: tuple[Path, ...], wants_json: bool, page: Path | None) -> No
     from memwatch._report.text import as_text
 
     make_console()
-    settings = current_settings()
-    settings.warn_of_problems()
+    settings = current_settings(warn_of_problems=True)
     found = survey(folders or [*filter(None, (settings.record_dir, settings.report_dir))], Nvml())
     if page:
         write_page(found, page)

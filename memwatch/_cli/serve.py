@@ -26,8 +26,7 @@ def serve(folder: Path | None, port: int, host: str) -> None:
     """Serve every watched process on this host to Prometheus."""
     from memwatch._exporter.server import serving
 
-    settings = current_settings()
-    settings.warn_of_problems()
+    settings = current_settings(warn_of_problems=True)
     folder = Path(os.path.abspath(folder.expanduser())) if folder else settings.record_dir
     # A container's first process ignores SIGTERM unless it has a handler.
     signal.signal(signal.SIGTERM, signal.default_int_handler)

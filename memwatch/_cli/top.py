@@ -25,8 +25,7 @@ def top(folder: Path | None) -> None:
     from memwatch._report.survey import survey
     from memwatch._report.table import as_table
 
-    console, nvml, settings = make_console(), Nvml(), current_settings()
-    settings.warn_of_problems()
+    console, nvml, settings = make_console(), Nvml(), current_settings(warn_of_problems=True)
 
     def table(height: int | None) -> RenderableType:
         found = survey([folder or settings.record_dir], nvml, time.time() - _SHOW_ENDED_SECONDS)

@@ -105,11 +105,10 @@ def _members(value: Any, path: Path) -> Iterator[tuple[Any, Path]]:
     if kind is dict or kind in _SEQUENCES:
         return
     attributes = own_attributes(value)
-    if attributes is not None:
-        tables = _MODULE_TABLES if issubclass(kind, nn.Module) else ()
-        for table in tables:
-            yield from _attributes(attributes.get(table, {}), path)
-        yield from _attributes({k: v for k, v in attributes.items() if k not in tables}, path)
+    tables = _MODULE_TABLES if issubclass(kind, nn.Module) else ()
+    for table in tables:
+        yield from _attributes(attributes.get(table, {}), path)
+    yield from _attributes({k: v for k, v in attributes.items() if k not in tables}, path)
     if issubclass(kind, (dict, *_SEQUENCES)):
         return
     # Slots, and what objects written in C hold, such as an lru_cache's results.

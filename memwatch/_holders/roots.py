@@ -54,10 +54,8 @@ def library_roots(frame: types.FrameType | None) -> Iterator[Root]:
             yield from _locals(frame, "{}, in {place}")
         frame = frame.f_back
     for name, variables in _modules().items():
-        if is_library_file(variables.get("__file__")) and name.partition(".")[0] not in (
-            "sys",
-            "memwatch",
-        ):
+        is_skipped = name.partition(".")[0] in ("sys", "memwatch")
+        if not is_skipped and is_library_file(variables.get("__file__")):
             yield from _globals(name, variables)
 
 

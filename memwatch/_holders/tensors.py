@@ -68,14 +68,14 @@ class Inventory:
                 if issubclass(type(each), Tensor):
                     self._add_tensor(cast(Tensor, each))
                 else:
-                    self._add_state(_attributes(each).get("state", {}))
+                    self._add_state(own_attributes(each).get("state", {}))
 
     def _add_tensor(self, tensor: Tensor) -> None:
         if id(tensor) in self._tensors:
             return
         self._tensors[id(tensor)] = tensor
         is_parameter = issubclass(type(tensor), torch.nn.Parameter)
-        is_parameter |= _attributes(tensor).get("_is_param") is True
+        is_parameter |= own_attributes(tensor).get("_is_param") is True
         self._add(tensor, tensor, "", PARAMETER if is_parameter else None)
         may_have_grad = _TENSOR.requires_grad.__get__(tensor) and not _TENSOR._is_view(tensor)
         if may_have_grad and self._other_threads.are_idle() and _TENSOR.is_leaf.__get__(tensor):
@@ -131,10 +131,6 @@ class Inventory:
                             self._add(saved, root, GRAPH, None)
 
 
-def _attributes(value: object) -> dict[Any, Any]:
-    return own_attributes(value) or {}
-
-
 def _plain_parts(tensor: Any) -> Iterator[Tensor]:
     """A DTensor or a quantized tensor has no memory of its own, and keeps plain ones."""
     if not issubclass(type(tensor), Tensor):
@@ -142,7 +138,7 @@ def _plain_parts(tensor: Any) -> Iterator[Tensor]:
     if hasattr(type(tensor), "__tensor_flatten__"):
         slots = getattr(type(tensor), "__slots__", ())
         in_slots = (getattr(tensor, name, None) for name in slots)
-        for inner in [*_attributes(tensor).values(), *in_slots]:
+        for inner in [*own_attributes(tensor).values(), *in_slots]:
             yield from _plain_parts(inner)
     elif not torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):  # not a fake one
         names = _SPARSE_PARTS.get(_TENSOR.layout.__get__(tensor), ())

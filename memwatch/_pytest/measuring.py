@@ -84,7 +84,7 @@ class Measurement:
         _set_origin_paths()
         self._shim.start_watching(bool(self._rules))
         try:
-            if self._has_rule(about_leaks=False):
+            if any(not rule.is_about_leaks for rule in self.rules):
                 for name in ("last_type", "last_value", "last_traceback", "last_exc"):
                     vars(sys).pop(name, None)  # an earlier failure's, which pytest is about to drop
                 gc.collect()  # freed in the test, older garbage would hide some of its peak
@@ -113,9 +113,6 @@ class Measurement:
         ]
         if failures:
             raise pytest.fail.Exception("\n\n".join(failures), pytrace=False)
-
-    def _has_rule(self, *, about_leaks: bool) -> bool:
-        return any(rule.is_about_leaks == about_leaks for rule, _ in self._rules)
 
     def _check(self, rule: Rule, number: int, before: list[Block]) -> str | None:
         if counting.library().read_snapshot(number)[0] == UNKNOWN:

@@ -20,6 +20,13 @@ from memwatch._text import format_duration, format_time
 
 RUNNING, EXITED, KILLED, HOST_KILLED = "running", "exited", "killed", "killed for host memory"
 UNKNOWN = "unknown"
+# What the text and the table show of each device, by title.
+HEADLINE_FIGURES = {
+    "allocated": "allocated_bytes",
+    "reserved": "reserved_bytes",
+    "peak": "peak_allocated_bytes",
+    "headroom": "headroom_bytes",
+}
 # A copy in MEMWATCH_REPORT_DIR has no lock, and is renewed each minute.
 _COPY_IS_FRESH_SECONDS = 150
 

@@ -5,7 +5,7 @@ from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from memwatch._report.survey import RUNNING, DeviceView, ProcessView, Survey
+from memwatch._report.survey import HEADLINE_FIGURES, RUNNING, DeviceView, ProcessView, Survey
 from memwatch._sizes import format_size
 from memwatch._text import plural, printable, sparkline
 
@@ -32,12 +32,11 @@ def as_table(survey: Survey, width: int, height: int | None = None) -> Renderabl
 def _processes(rows: list[tuple[ProcessView, DeviceView]], width: int) -> Table:
     is_wide = width >= _WIDE
     spark_width = 20 if is_wide else 7
-    sizes = ["allocated", "reserved", "peak", "headroom"]
     table = Table(
         Column("job", no_wrap=True, max_width=max(8, width - (102 if is_wide else 69))),
         *(Column(name, no_wrap=True) for name in ["rank", "pid", "GPU"][: 3 if is_wide else 1]),
         Column("device", no_wrap=True),
-        *(Column(name, justify="right", no_wrap=True) for name in sizes),
+        *(Column(name, justify="right", no_wrap=True) for name in HEADLINE_FIGURES),
         Column("last minute" if is_wide else "minute", no_wrap=True),
         Column("", no_wrap=True),
         box=box.SIMPLE_HEAD,
@@ -46,8 +45,7 @@ def _processes(rows: list[tuple[ProcessView, DeviceView]], width: int) -> Table:
     )
     for view, device in rows:
         process, is_running = view.process, view.state == RUNNING
-        names = ("allocated", "reserved", "peak_allocated", "headroom")
-        figures = [device.figures.get(f"{name}_bytes") for name in names]
+        figures = [device.figures.get(name) for name in HEADLINE_FIGURES.values()]
         peaks = [sample.peak_allocated_bytes for sample in device.history[-60:]]
         where = [process.rank, str(process.pid), device.device.uuid[4:12]][: 3 if is_wide else 1]
         table.add_row(

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from memwatch._record.oom import OomReport
-from memwatch._report.survey import DeviceView, ProcessView, Survey
+from memwatch._report.survey import HEADLINE_FIGURES, DeviceView, ProcessView, Survey
 from memwatch._sizes import format_size
 from memwatch._text import format_duration, format_time, plural, printable, sparkline
 
@@ -33,16 +33,10 @@ def _process(view: ProcessView) -> Iterator[str]:
 
 
 def _device(view: DeviceView) -> Iterator[str]:
-    names = {
-        "allocated": "allocated",
-        "reserved": "reserved",
-        "peak_allocated": "peak",
-        "headroom": "headroom",
-    }
     figures = ", ".join(
         f"{title} {format_size(view.figures[key])}"
-        for name, title in names.items()
-        if (key := f"{name}_bytes") in view.figures
+        for title, key in HEADLINE_FIGURES.items()
+        if key in view.figures
     )
     yield printable(f"  {view.device.name}: {figures}; {view.describe_trend()}.")
     largest = sorted(view.modules.items(), key=lambda item: -item[1])[:5]

@@ -10,6 +10,7 @@ from memwatch._errors import MemwatchError
 from memwatch._settings import Settings, current_settings
 from memwatch._shim.library import CPU, MAX_CUDA_DEVICES
 from memwatch._shim.sources import torch_has_cuda, torch_is_for_rocm
+from memwatch._text import plural
 
 DeviceLike = torch.device | str | int | None
 
@@ -97,9 +98,7 @@ def _existing_gpu(device: DeviceLike, index: int | None) -> int:
     count = min(gpu_count(), MAX_CUDA_DEVICES)
     number = _current_gpu() if index is None else index
     if number >= count:
-        seen = (
-            f"sees {count} GPU{'s' * (count != 1)}" if torch_has_cuda() else "has no CUDA support"
-        )
+        seen = f"sees {plural(count, 'GPU')}" if torch_has_cuda() else "has no CUDA support"
         raise MemwatchError(f"There is no device {device!r}: this torch {seen}.")
     return number
 

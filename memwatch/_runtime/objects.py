@@ -34,11 +34,11 @@ def when_freed(value: object, *calls: Callable[[], object]) -> "weakref.ref[Any]
     return weakref.ref(value, partial(next, zip(*(starmap(c, [()]) for c in calls), strict=False)))
 
 
-def own_attributes(value: object) -> dict[Any, Any] | None:
-    """Its __dict__, unless that is a property, as a proxy's is."""
+def own_attributes(value: object) -> dict[Any, Any]:
+    """Its __dict__. Empty if it has none, or if that is a property, as a proxy's is."""
     tables = map(type.__dict__["__dict__"].__get__, type.__dict__["__mro__"].__get__(type(value)))
     for table in tables:
         if type(getter := table.get("__dict__")) in (GetSetDescriptorType, MemberDescriptorType):
             attributes = getter.__get__(value)
-            return attributes if type(attributes) is dict else None
-    return None
+            return attributes if type(attributes) is dict else {}
+    return {}

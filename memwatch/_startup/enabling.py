@@ -25,8 +25,7 @@ def enable() -> bool:
 
 
 def _enable() -> bool:
-    settings = current_settings()
-    settings.warn_of_problems()
+    settings = current_settings(warn_of_problems=True)
     wanted = devices.watched_kinds(settings)
     counted = []
     for kind in wanted:

@@ -74,8 +74,7 @@ class timeline:
     def __enter__(self) -> "timeline":
         if self._file is not None:
             raise MemwatchError(f"The timeline {self.path} is open already.")
-        settings = current_settings()
-        settings.warn_of_problems()
+        settings = current_settings(warn_of_problems=True)
         for kind in devices.watched_kinds(settings):
             counting.start(kind)
         if devices.kind_of(devices.number_of(None)) == "cpu":  # a driver, but no GPU in view

@@ -95,9 +95,9 @@ def _wraps(module: nn.Module, child_name: str) -> bool:
 
 def _table(module: nn.Module, name: str) -> dict[Any, Any]:
     """A copy of `_modules` or `_parameters`, made in one step under the GIL."""
-    table: Any = (own_attributes(module) or {}).get(name)
+    table: Any = own_attributes(module).get(name)
     if not issubclass(type(table), dict):  # as in a scripted module
-        table = (own_attributes(table) or {}).get("_python_modules")
+        table = own_attributes(table).get("_python_modules")
     return dict.copy(table) if issubclass(type(table), dict) else {}
 
 
