@@ -3,23 +3,31 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= 2.14.*
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 
 SCHEMA := tests/deploy/grafana_schema
+# What `make quick` runs, less the tests in them that are marked slow.
+QUICK := $(addprefix tests/, exporter host postmortem record report faults/test_settings.py \
+	job/test_scopes.py job/test_snapshots.py shim/test_claims.py shim/test_forwarding.py \
+	shim/test_interface.py shim/test_toolchain.py test_docs.py test_settings.py test_sizes.py)
 
-.PHONY: demo test stress test-gpu lint lint-sources lint-shim benchmark dashboard tools
+.PHONY: demo quick test stress test-gpu lint lint-sources lint-shim benchmark dashboard tools
 .PHONY: compile_commands.json
 
 demo: $(VENV)/installed
 	$(BIN)/memwatch demo
 
+quick: lint-sources
+	$(PYTEST) -m 'not slow and not gpu' $(QUICK) $(PYTEST_ARGS)
+
 test: tools $(VENV)/installed $(SCHEMA)/node_modules
-	$(BIN)/pytest -n auto --maxprocesses 8 $(PYTEST_ARGS)
+	$(PYTEST) $(PYTEST_ARGS)
 
 stress: $(VENV)/installed
-	$(BIN)/pytest -n auto --maxprocesses 8 -m 'stress and not gpu' $(PYTEST_ARGS)
+	$(PYTEST) -m 'stress and not gpu' $(PYTEST_ARGS)
 
 test-gpu: $(VENV)/installed-gpu
-	$(BIN)/pytest -n auto --maxprocesses 8 -m 'gpu and not whole_gpu' $(PYTEST_ARGS)
+	$(PYTEST) -m 'gpu and not whole_gpu' $(PYTEST_ARGS)
 	$(BIN)/pytest -m 'gpu and whole_gpu'
 
 lint: lint-sources lint-shim
@@ -59,7 +67,7 @@ $(SCHEMA)/node_modules: $(SCHEMA)/package.json | tools
 
 $(VENV)/installed: pyproject.toml memwatch.pth
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install 'torch==$(TORCH)' --editable '.[test,lint]'
+	$(BIN)/pip install $(PIP_ARGS) 'torch==$(TORCH)' --editable '.[test,lint]'
 	touch $@
 
 $(VENV)/installed-gpu: $(VENV)/installed

@@ -54,6 +54,11 @@ def pytest_sessionfinish():
         _servers.popitem()[1].close()
 
 
+def pytest_itemcollected(item):
+    if {"python", "pytester"} & set(item.fixturenames):
+        item.add_marker(pytest.mark.slow)
+
+
 def _backend_variables(node):
     if node.get_closest_marker("stand_in"):
         return stand_in.environment()

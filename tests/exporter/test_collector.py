@@ -54,12 +54,14 @@ def test_the_metrics_are_spelled_as_released(records):
     assert text == GOLDEN.read_text()
 
 
+@pytest.mark.slow
 def test_promtool_finds_nothing_to_complain_of():
     done = promtool("check", "metrics", input=GOLDEN.read_text())
     assert done.stdout + done.stderr == ""
 
 
 @pytest.mark.parametrize("name", ["plain", 'a"} 1\nfake{b="\\n\\', "学習 🚀\r\t\x00\u2028"])
+@pytest.mark.slow
 def test_a_scraper_gets_the_same_series_in_the_format_that_it_accepts(records, name):
     def get(**headers):
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
