@@ -1,5 +1,6 @@
 """Each way to install it, in a fresh environment away from the checkout."""
 
+import pkgutil
 import shutil
 import site
 import stat
@@ -61,6 +62,17 @@ def test_the_public_names_are_those_listed():
     assert [name for name in dir(memwatch) if name[0] != "_"] == memwatch.__all__
     assert all(callable(getattr(memwatch, name)) for name in memwatch.__all__)
     assert not hasattr(memwatch, "settings")
+
+
+def test_the_classes_that_released_pickles_name_are_still_there():
+    for name in (
+        "_job.snapshots:SnapshotChange",
+        "_job.snapshots:ModuleBytes",
+        "_job.scopes:_Pass",
+        "_holders.finding:Holder",
+        "_holders.finding:Holders",
+    ):
+        assert isinstance(pkgutil.resolve_name(f"memwatch.{name}"), type)
 
 
 def test_the_wheel_holds_the_package_and_the_hook_alone(tmp_path):
