@@ -37,7 +37,7 @@ def servers(python):
     found = []
     for pid in python.strays():
         with suppress(OSError):
-            found += [pid] * (b"attendant" in Path(f"/proc/{pid}/cmdline").read_bytes())
+            found += [pid] * (b"_exporter.daemon" in Path(f"/proc/{pid}/cmdline").read_bytes())
     return found
 
 
