@@ -92,9 +92,15 @@ def test_those_of_autograds_thread_do_not_pile_up(each_gpu, mode):
         product = weight @ weight
         torch.autograd.grad(product, weight, product.detach())
 
+    def wait_for_autograds_thread():
+        """It lets go of a backward's tensors after its caller has returned, and before the next."""
+        nothing = torch.empty(0, device="cuda", requires_grad=True)
+        torch.autograd.grad(nothing.clone(), nothing, nothing.detach())
+
     step()
     for _ in range(6):
         graph, _ = capture(step, stream)
+        wait_for_autograds_thread()
         graph.replay()
         graph.reset()
         levels.append(graph_pool_bytes(each_gpu))
