@@ -82,29 +82,29 @@ class Measurement:
     @contextmanager
     def watching(self) -> Iterator[None]:
         _set_origin_paths()
-        self._shim.start_watching(bool(self._rules))
+        self._shim.start_tracking(bool(self._rules))
         try:
             if any(not rule.is_about_leaks for rule in self.rules):
                 for name in ("last_type", "last_value", "last_traceback", "last_exc"):
                     vars(sys).pop(name, None)  # an earlier failure's, which pytest is about to drop
                 gc.collect()  # freed in the test, older garbage would hide some of its peak
-            self._shim.settle_watches(restart_peaks=True)
+            self._shim.settle_trackers(restart_peaks=True)
             yield
         finally:
-            self._shim.stop_watching()
+            self._shim.stop_tracking()
 
     @contextmanager
     def measuring_last_call(self) -> Iterator[None]:
         """A limit covers the warm-up too. Leaks are net of what the warm-up left allocated."""
         if self.warmup:
             gc.collect()
-        self._shim.settle_watches()
-        before = {n: self._shim.watched_blocks(n) for n in self._numbers}
+        self._shim.settle_trackers()
+        before = {n: self._shim.tracked_blocks(n) for n in self._numbers}
         try:
             yield
         finally:
-            self._shim.settle_watches()
-            self.peaks = {devices.name_of(n): self._shim.watched_peak(n) for n in self._numbers}
+            self._shim.settle_trackers()
+            self.peaks = {devices.name_of(n): self._shim.tracked_peak(n) for n in self._numbers}
         failures = [
             failure
             for rule, numbers in self._rules
@@ -126,7 +126,7 @@ class Measurement:
             f"memwatch_limit: the peak on {device} was {format_size(self.peaks[device])} above the "
             f"start, which is {format_size(over)} over the limit of "
             f"{format_size(rule.allowed_bytes)}. At the peak:",
-            self._holders(device, self._shim.watched_blocks(number, at_peak=True)),
+            self._holders(device, self._shim.tracked_blocks(number, at_peak=True)),
         )
 
     def _check_leaks(self, allowed_bytes: int, number: int, before: list[Block]) -> str | None:
@@ -135,7 +135,7 @@ class Measurement:
         for clear in (None, gc.collect, _clear_caches):
             if clear:
                 clear()
-            live = self._shim.watched_blocks(number)
+            live = self._shim.tracked_blocks(number)
             leaked = sum(b.size_bytes for b in live) - sum(b.size_bytes for b in before)
             self.leaks[device] = max(0, leaked)
             if leaked <= allowed_bytes:

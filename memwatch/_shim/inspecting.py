@@ -28,7 +28,7 @@ _Reporter = ctypes.CFUNCTYPE(None)
 
 
 class Block(NamedTuple):
-    """As in csrc/diagnostics/watch.h."""
+    """As in csrc/diagnostics/peak_tracker.h."""
 
     address: int  # 0 once it has been freed
     size_bytes: int
@@ -53,10 +53,10 @@ class OomFacts(NamedTuple):
 class Inspecting:
     def __init__(self, dll: ctypes.CDLL, without_gil: ctypes.CDLL) -> None:
         # Takes whether to record the Python line of each allocation.
-        self.start_watching: Callable[[bool], None] = bind(
-            without_gil, "start_watching", ERROR, c_bool
+        self.start_tracking: Callable[[bool], None] = bind(
+            without_gil, "start_tracking", ERROR, c_bool
         )
-        self.stop_watching: Callable[[], None] = bind(dll, "stop_watching", None)
+        self.stop_tracking: Callable[[], None] = bind(dll, "stop_tracking", None)
         # Takes a device and a block's address. 0 if the block is charged to no module.
         self.account_of_block: Callable[[int, int], int] = bind(
             dll, "account_of_block", c_uint32, c_int, c_void_p
@@ -64,9 +64,9 @@ class Inspecting:
         self.oom_is_waiting: Callable[[], bool] = bind(dll, "cuda_oom_is_waiting", c_bool)
         self._set_origin_paths = bind(dll, "set_origin_paths", ERROR, *[c_char_p] * 3, c_void_p)
         self._origin_text = bind(dll, "origin_text", c_char_p, c_uint32)
-        self._settle_watches = bind(dll, "settle_watches", ERROR, c_bool)
-        self._read_watch = bind(
-            dll, "read_watch", c_int64, c_int, c_bool, POINTER(c_int64), c_void_p, c_int64
+        self._settle_trackers = bind(dll, "settle_trackers", ERROR, c_bool)
+        self._read_tracker = bind(
+            dll, "read_tracker", c_int64, c_int, c_bool, POINTER(c_int64), c_void_p, c_int64
         )
         self._set_oom_reporter = bind(dll, "set_cuda_oom_reporter", None, _Reporter)
         self._take_oom = bind(dll, "take_cuda_oom", c_bool, c_void_p, c_bool)
@@ -81,17 +81,17 @@ class Inspecting:
     def origin_text(self, place: int) -> str:
         return os.fsdecode(self._origin_text(place))
 
-    def settle_watches(self, *, restart_peaks: bool = False) -> None:
+    def settle_trackers(self, *, restart_peaks: bool = False) -> None:
         """Takes cuBLAS workspaces out of the test's figures. Call it before reading them."""
-        self._settle_watches(restart_peaks)
+        self._settle_trackers(restart_peaks)
 
-    def watched_peak(self, device: int) -> int:
+    def tracked_peak(self, device: int) -> int:
         peak = c_int64()
-        self._read_watch(device, False, peak, None, 0)
+        self._read_tracker(device, False, peak, None, 0)
         return peak.value
 
-    def watched_blocks(self, device: int, *, at_peak: bool = False) -> list[Block]:
-        fill = partial(self._read_watch, device, at_peak, c_int64())
+    def tracked_blocks(self, device: int, *, at_peak: bool = False) -> list[Block]:
+        fill = partial(self._read_tracker, device, at_peak, c_int64())
         return list(map(Block._make, read_rows(fill, len(Block._fields))))
 
     def set_oom_reporter(self, reporter: Callable[[], None] | None) -> None:

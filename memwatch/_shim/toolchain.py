@@ -121,6 +121,8 @@ def compile_command(*, strict: bool = False) -> list[str]:
         methods = interface.checked_virtual_methods(include_dirs[0])
         flags += ["-DMEMWATCH_CUDA", *(f"-DMEMWATCH_HAS_{name}" for name in sorted(methods))]
         flags.append(f"-DMEMWATCH_WORKSPACES_{interface.workspace_form(include_dirs[0])}")
+        # As in torch's own build. Without it, its header says that segments never expand.
+        flags.append("-DPYTORCH_C10_DRIVER_API_SUPPORTED")
         interface.check_gauges(TORCH_DIR / "lib/libc10_cuda.so")
         include_dirs += find_cuda_headers()
         libraries += ["-lc10_cuda", "-ltorch_cuda"]

@@ -54,8 +54,8 @@ def trace(number):
     inspecting = counting.library().inspecting
     with memwatch.timeline(f"{number % 3}.pftrace"), Measurement([memwatch_limit(0)]).watching():
         done.wait(0.05)
-        inspecting.settle_watches()
-        inspecting.watched_blocks(-1, at_peak=True)
+        inspecting.settle_trackers()
+        inspecting.tracked_blocks(-1, at_peak=True)
 
 
 def capture(number):

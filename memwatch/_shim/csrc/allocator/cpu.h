@@ -6,7 +6,4 @@ namespace memwatch::cpu {
 // Safe to repeat. Throws, with a message for the user, if it cannot count.
 void start_counting();
 
-void before_fork() noexcept;
-void after_fork() noexcept;
-
 }  // namespace memwatch::cpu

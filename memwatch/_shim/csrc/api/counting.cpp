@@ -1,62 +1,39 @@
 // What the library exports for counting and the record. See memwatch/_shim/library.py.
-#include <pthread.h>
-
 #include "allocator/cpu.h"
 #include "api/exporting.h"
+#include "api/hooks.h"
 #include "base/warning.h"
-#include "core/events.h"
 #include "core/ledger.h"
 #include "record/listener.h"
 #include "record/publisher.h"
-#include "timeline/span_stack.h"
-#include "timeline/timeline.h"
 
 #ifdef MEMWATCH_CUDA
-#include "allocator/cuda/counting/lifetimes.h"
+#include "allocator/cuda/counting/pool_calls.h"
 #include "allocator/cuda/counting/sampler.h"
 #include "allocator/cuda/graph_pools/pools.h"
 #include "api/cuda/install.h"
-#include "timeline/cuda/timing.h"
+#include "diagnostics/cuda/ooms.h"
 #endif
 
 namespace memwatch {
 namespace {
 
-// A child has none of its parent's other threads, so a lock that one of them held would stay held.
-void lock_everything() noexcept {
+void on_out_of_memory(int device, size_t requested_bytes, [[maybe_unused]] size_t free_bytes) {
+  ledger_of(device).count_oom();
 #ifdef MEMWATCH_CUDA
-  cuda::sampler::before_fork();
+  if (device != kCpu) cuda::pools::reconcile(), cuda::sampler::sample_now();
 #endif
-  publisher::before_fork();
-  cpu::before_fork();
-  for (int device = kCpu; device < kMaxCudaDevices; ++device) {
-    ledger_of(device).lock_for_fork().lock();
-  }
-  events::before_fork();
-  labels::lock_for_fork().lock();
+  publish_oom(device, requested_bytes);
+#ifdef MEMWATCH_CUDA
+  if (device != kCpu) cuda::ooms::note(device, requested_bytes, free_bytes);
+#endif
 }
 
-template <bool in_child>
-void unlock_everything() noexcept {
-  labels::lock_for_fork().unlock();
-  events::after_fork(in_child);
-  for (int device = kCpu; device < kMaxCudaDevices; ++device) {
-    ledger_of(device).lock_for_fork().unlock();
-  }
-  cpu::after_fork();
-  publisher::after_fork(in_child);
-#ifdef MEMWATCH_CUDA
-  cuda::sampler::after_fork(in_child);
-  if (in_child) cuda::lifetimes::after_fork_in_child();
-  if (in_child) cuda::timing::after_fork_in_child();
-#endif
-  if (in_child) spans::after_fork_in_child();
-  if (in_child) timeline::after_fork_in_child();
-  if (in_child) listener::after_fork_in_child();
-}
-
-[[maybe_unused]] const int fork_handlers =
-    pthread_atfork(lock_everything, unlock_everything<false>, unlock_everything<true>);
+[[maybe_unused]] const bool is_hooked = [] {
+  hooks.out_of_memory.set(on_out_of_memory);
+  hooks.pool_released.set(show_pool_release);
+  return true;
+}();
 
 }  // namespace
 
@@ -81,20 +58,20 @@ MEMWATCH_EXPORT const char* memwatch_manage_cuda(int no_caching, bool release_po
 }
 
 MEMWATCH_EXPORT void memwatch_cuda_capture_is_ending(uintptr_t graph) noexcept {
-  cuda::lifetimes::capture_is_ending(graph);
+  cuda::pool_calls::capture_is_ending(graph);
 }
 
 // The last argument lets it be the callback of a weak reference.
 MEMWATCH_EXPORT void memwatch_cuda_graph_is_going(uintptr_t graph, void*) noexcept {
-  cuda::lifetimes::graph_is_going(graph);
+  cuda::pool_calls::graph_is_going(graph);
 }
 
 MEMWATCH_EXPORT void memwatch_cuda_capture_has_failed() noexcept {
-  message_of_failure(cuda::lifetimes::capture_has_failed);
+  message_of_failure(cuda::pool_calls::capture_has_failed);
 }
 
 MEMWATCH_EXPORT void memwatch_stop_releasing_cuda_pools() noexcept {
-  cuda::pools::releasing = false;
+  cuda::pools::flags.releasing = false;
 }
 #endif
 

@@ -2,13 +2,15 @@
 #include <sstream>
 
 #include "api/exporting.h"
+#include "core/hooks.h"
 #include "core/ledger.h"
-#include "diagnostics/origins.h"
+#include "diagnostics/peak_tracker.h"
 
 #ifdef MEMWATCH_CUDA
-#include "allocator/cuda/counting/counter.h"
+#include "allocator/cuda/call.h"
+#include "allocator/cuda/counting/late_start.h"
 #include "allocator/cuda/counting/sampler.h"
-#include "allocator/cuda/graph_pools/workspaces.h"
+#include "api/cuda/shim.h"
 #include "diagnostics/cuda/ooms.h"
 #endif
 
@@ -22,9 +24,9 @@ std::vector<std::string> lines_of(const char* text) {
   return lines;
 }
 
-template <class Action>
-void for_each_ledger(Action action) {
-  for (int device = kCpu; device < kMaxCudaDevices; ++device) action(ledger_of(device));
+void note_cpu_origin() {
+  PeakTracker::with(ledger_of(kCpu), [](auto& tracker, auto&) { tracker.settle(); });
+  origins::note();
 }
 
 }  // namespace
@@ -41,51 +43,59 @@ MEMWATCH_EXPORT const char* memwatch_origin_text(uint32_t place) noexcept {
   return origins::text_of(place).c_str();
 }
 
-MEMWATCH_EXPORT const char* memwatch_start_watching(bool with_lines) noexcept {
+MEMWATCH_EXPORT const char* memwatch_start_tracking(bool with_lines) noexcept {
   return message_of_failure([&] {
 #ifdef MEMWATCH_CUDA
-    cuda::counter::need_addresses();
+    cuda::frees_need_a_call = true;
+    cuda::late_start::need_trace();
 #endif
-    for_each_ledger([](Ledger& ledger) { ledger.set_watch(std::make_unique<Watch>()); });
+    for_each_ledger([](Ledger& ledger) { ledger.set_observer(std::make_unique<PeakTracker>()); });
     if (with_lines) origins::want_lines();
-    origins::are_wanted = true;
+    hooks.before_cpu_allocation.set(note_cpu_origin);
+    is_observed = true;
   });
 }
 
-MEMWATCH_EXPORT void memwatch_stop_watching() noexcept {
-  origins::are_wanted = origins::lines_are_wanted = false;
-  for_each_ledger([](Ledger& ledger) { ledger.set_watch(nullptr); });
+MEMWATCH_EXPORT void memwatch_stop_tracking() noexcept {
+  is_observed = origins::lines_are_wanted = false;
+  hooks.before_cpu_allocation.set(nullptr);
+  for_each_ledger([](Ledger& ledger) { ledger.set_observer(nullptr); });
 }
 
 // Call before reading, so that the workspaces are left out.
-MEMWATCH_EXPORT const char* memwatch_settle_watches(bool restart_peaks) noexcept {
+MEMWATCH_EXPORT const char* memwatch_settle_trackers(bool restart_peaks) noexcept {
   return message_of_failure([&] {
 #ifdef MEMWATCH_CUDA
-    cuda::workspaces::excuse_all();
+    cuda::ignore_workspaces();
 #endif
     for_each_ledger([&](Ledger& ledger) {
-      ledger.with_watch(
-          [&](Watch& watch) { restart_peaks ? watch.restart_peak() : watch.settle(); });
+      PeakTracker::with(ledger, [&](auto& tracker, auto&) {
+        restart_peaks ? tracker.restart_peak() : tracker.settle();
+      });
     });
   });
 }
 
-// Gives how many blocks there are, and fills in as many as there is room for.
-MEMWATCH_EXPORT int64_t memwatch_read_watch(int device, bool at_peak, int64_t* peak_bytes,
-                                            Watch::Block* blocks, int64_t room) noexcept {
-  std::vector<Watch::Block> found;
+// Gives how many rows there are, and fills in as many as there is room for. With no room, it gives
+// only the peak.
+MEMWATCH_EXPORT int64_t memwatch_read_tracker(int device, bool at_peak, int64_t* peak_bytes,
+                                              PeakTracker::Row* rows, int64_t room) noexcept {
+  std::vector<PeakTracker::Row> found;
   message_of_failure([&] {
-    ledger_of(device).with_watch([&](Watch& watch) {
-      *peak_bytes = watch.peak_bytes();
-      found = watch.blocks(at_peak);
+    PeakTracker::with(ledger_of(device), [&](auto& tracker, auto& table) {
+      *peak_bytes = tracker.peak_bytes();
+      if (room > 0) found = tracker.rows(table, at_peak);
     });
   });
-  std::copy_n(found.begin(), std::min<int64_t>(room, found.size()), blocks);
+  std::copy_n(found.begin(), std::min<int64_t>(room, found.size()), rows);
   return found.size();
 }
 
-MEMWATCH_EXPORT Account memwatch_account_of_block(int device, const void* block) noexcept {
-  return ledger_of(device).account_of_block(block);
+MEMWATCH_EXPORT Account memwatch_account_of_block(int device, const void* address) noexcept {
+  return ledger_of(device).with_blocks([&](BlockTable& table, BlockObserver*) {
+    const Block* const block = table.find(address);
+    return block ? block->account : kNoAccount;
+  });
 }
 
 #ifdef MEMWATCH_CUDA

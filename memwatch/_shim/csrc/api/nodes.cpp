@@ -1,6 +1,8 @@
 // Reads autograd's nodes without giving them Python objects. memwatch/_holders/nodes.py says why.
 // All of it is called with the GIL.
-#if MEMWATCH_TORCH >= 213
+#include "torch/versions.h"
+
+#if MEMWATCH_NODES_KEEP_OBJECTS
 
 #define AT_PER_OPERATOR_HEADERS  // or the next line brings in every operator, and slows the build
 #include <torch/csrc/autograd/variable.h>

@@ -3,8 +3,9 @@
 #include <cstring>
 
 #include "api/exporting.h"
+#include "api/hooks.h"
 #include "base/python.h"
-#include "core/events.h"
+#include "core/accounts.h"
 #include "core/ledger.h"
 #include "timeline/autograd_spans.h"
 #include "timeline/nvtx.h"
@@ -12,7 +13,7 @@
 #include "timeline/timeline.h"
 
 #ifdef MEMWATCH_CUDA
-#include "allocator/cuda/counting/counter.h"
+#include "allocator/cuda/counting/late_start.h"
 #include "timeline/cuda/timing.h"
 #endif
 
@@ -45,19 +46,20 @@ MEMWATCH_EXPORT PythonObject* memwatch_built_in(int index) noexcept {
 }
 
 MEMWATCH_EXPORT const char* memwatch_follow_autograd() noexcept {
-  return message_of_failure(autograd::start_following);
+  return message_of_failure(spans::follow_autograd);
 }
 
 MEMWATCH_EXPORT const char* memwatch_set_charging(bool value) noexcept {
   return message_of_failure([&] {
 #ifdef MEMWATCH_CUDA
-    if (value) cuda::counter::need_addresses();
+    if (value) cuda::late_start::need_trace();
 #endif
     is_charging = value;
   });
 }
 
 MEMWATCH_EXPORT const char* memwatch_start_nvtx() noexcept {
+  hooks.levels_changed.set(show_levels);
   return message_of_failure(nvtx::start);
 }
 
@@ -69,7 +71,7 @@ MEMWATCH_EXPORT Label memwatch_label(const char* text, size_t size, bool is_scop
 
 // A Python object begins with its count of references.
 MEMWATCH_EXPORT void memwatch_note_closure(const uint32_t* code) noexcept {
-  payer.closure = {code, *code};
+  current_account.closure = {code, *code};
 }
 
 // Fills `text`, which has room for labels::kMaxBytes, and gives the size.
@@ -112,6 +114,7 @@ MEMWATCH_EXPORT const char* memwatch_start_timeline(const char* path, const char
 #ifdef MEMWATCH_CUDA
   cuda::timing::set_depth(gpu_depth);
 #endif
+  hooks.levels_changed.set(show_levels);
   return message_of_failure([&] { timeline::start(path, title, max_bytes, seed); });
 }
 

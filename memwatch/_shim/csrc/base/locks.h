@@ -1,13 +1,49 @@
-// A lock that is held for a few instructions, where a mutex would double the cost of counting.
+// The shim's locks, and the one order in which a thread may take them.
 #pragma once
 
 #include <atomic>
 #include <chrono>
+#include <cstdio>
+#include <cstdlib>
+#include <mutex>
 #include <thread>
+
+#if defined(__SANITIZE_THREAD__) || defined(__SANITIZE_ADDRESS__)
+#define MEMWATCH_CHECK_LOCKS
+#endif
 
 namespace memwatch {
 
-class SpinLock {
+// A thread that holds a lock may take only those below it. The mutexes of Worker and of the GIL's
+// waiter are left out: they belong to a condition variable, and no other lock is taken under them.
+enum class LockRank {
+  kSampler,
+  kTraceAttachment,
+  kCachingMode,
+  kMemoryFraction,
+  // torch's lock on its cuBLAS workspaces ranks here, and then that of its allocator.
+  kGpuTimeReader,
+  kRecordWrite,
+  kSpanRegistry,
+  kThreadSpans,
+  kCallLog,
+  kTimedGraph,
+  kWorkspaces,
+  kCaptures,
+  kPools,
+  kRetention,
+  kGraphs,
+  kDirectBlocks,
+  kDirectStats,
+  kPublication,
+  kLedger,  // several are held together across a fork, in the order of their devices
+  kEvents,
+  kLabels,
+  kLeaf,  // for any lock under which no other is taken
+};
+
+// For a few instructions, where a mutex would double the cost of counting an allocation.
+class Spin {
  public:
   void lock() noexcept {
     while (held_.exchange(true, std::memory_order_acquire)) wait();
@@ -25,5 +61,45 @@ class SpinLock {
 
   std::atomic<bool> held_{false};
 };
+
+#ifdef MEMWATCH_CHECK_LOCKS
+inline thread_local int locks_held[static_cast<int>(LockRank::kLeaf) + 1];
+
+template <LockRank kRank, class Lock>
+class Ranked {
+ public:
+  void lock() { check_order(), lock_.lock(), ++held(); }
+  void unlock() { --held(), lock_.unlock(); }
+  bool try_lock() { return lock_.try_lock() && ++held(); }
+  template <class Time>
+  bool try_lock_until(const Time& deadline) {
+    return check_order(), lock_.try_lock_until(deadline) && ++held();
+  }
+
+ private:
+  static int& held() { return locks_held[static_cast<int>(kRank)]; }
+
+  static void check_order() {
+    constexpr int own = static_cast<int>(kRank);
+    for (int rank = own + (kRank == LockRank::kLedger); rank < int(std::size(locks_held)); ++rank) {
+      if (locks_held[rank] == 0) continue;
+      std::fprintf(stderr, "memwatch: lock of rank %d taken under one of rank %d\n", own, rank);
+      std::abort();
+    }
+  }
+
+  Lock lock_;
+};
+#else
+template <LockRank, class Lock>
+using Ranked = Lock;
+#endif
+
+template <LockRank kRank>
+using Mutex = Ranked<kRank, std::mutex>;
+template <LockRank kRank>
+using TimedMutex = Ranked<kRank, std::timed_mutex>;
+template <LockRank kRank>
+using SpinLock = Ranked<kRank, Spin>;
 
 }  // namespace memwatch

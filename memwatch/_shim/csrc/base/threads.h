@@ -4,6 +4,8 @@
 #include <pthread.h>
 #include <signal.h>
 
+#include <atomic>
+#include <cstdint>
 #include <thread>
 
 namespace memwatch::threads {
@@ -24,6 +26,13 @@ void start(Work work) {
     pthread_setname_np(pthread_self(), "memwatch");
     work();
   }).detach();
+}
+
+// Unlike the kernel's id, this is never given to a later thread.
+inline uint32_t serial() noexcept {
+  static std::atomic<uint32_t> last{0};
+  thread_local const uint32_t own = ++last;
+  return own;
 }
 
 }  // namespace memwatch::threads

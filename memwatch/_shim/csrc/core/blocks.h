@@ -1,67 +1,79 @@
-// Which account each live block of one device is charged to. Its ledger's lock guards it.
+// The table of one device's live blocks. Its ledger owns it, and the ledger's lock guards it.
+//
+// A block is listed only if something will ask about it, so an ordinary CUDA allocation skips it.
 #pragma once
 
-#include <c10/util/flat_hash_map.h>
-
-#include <atomic>
-#include <memory>
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "core/labels.h"
 
 namespace memwatch {
 
-// Whether new blocks are charged. Those that have been are followed until they are freed.
-inline std::atomic<bool> is_charging{false};
+using PoolId = std::pair<unsigned long long, unsigned long long>;
+constexpr PoolId kNoPool{0, 0};
 
-// The closure that an optimizer's step was given. Wrapping it would show, and an allocation takes
-// no GIL. But a running function holds a reference to its code, so the count tells whether it runs.
-struct Closure {
-  const volatile uint32_t* references = nullptr;
-  uint32_t when_idle = 0;
+struct Block {
+  int64_t size = 0;  // what the allocator gave
+  int64_t requested_bytes = 0;
+  Account account = kNoAccount;
 
-  bool is_running() const noexcept { return references != nullptr && *references > when_idle; }
+  // For the release of graph pools.
+  uint32_t thread = 0;
+  PoolId pool = kNoPool;
+  uint64_t born = 0;      // by the clock of captures
+  bool is_older = false;  // than counting
+  bool has_external_stream = false;
+
+  // For the ledger's observer.
+  bool is_ignored = false;
+  uint32_t place = 0;
+  int64_t serial = 0;
 };
-
-// What this thread's allocations are charged to. spans.cpp keeps it current, from any thread.
-struct Payer {
-  std::atomic<Account> account{kNoAccount};
-  std::atomic<Account> within_closure{kNoAccount};
-  Closure closure;  // the innermost step's. Only the thread itself uses it.
-
-  Account now() const noexcept {
-    return (closure.is_running() ? within_closure : account).load(std::memory_order_relaxed);
-  }
-};
-inline thread_local Payer payer;
 
 struct Balance {
   Account account;
   int64_t bytes;
 };
 
-// Between two allocations, a job pushes the table out of the CPU's caches. So changes wait in a
-// list, and are entered together.
-class Charges {
+class BlockTable {
  public:
-  // Positive bytes allocate the block, and negative ones free it.
-  void change(const void* block, int64_t bytes) noexcept {
-    Account account = kNoAccount;
-    if (bytes > 0 && is_charging.load(std::memory_order_relaxed)) {
-      account = payer.now();
-    }
-    if (account == kNoAccount && (bytes >= 0 || waiting_ == nullptr)) return;
-    if (waiting_ == nullptr) waiting_.reset(new (std::nothrow) Change[kMostWaiting]);
-    if (waiting_ == nullptr) return;  // the block then counts as nobody's
-    waiting_[waiting_count_] = {block, {account, bytes}};
-    if (++waiting_count_ == kMostWaiting) enter_waiting();
+  size_t size() const noexcept { return blocks_.size(); }
+  Block* find(const void* address) noexcept {
+    const auto found = blocks_.find(address);
+    return found == blocks_.end() ? nullptr : &found->second;
   }
 
+  // The address must not be listed. Throws, and changes nothing, if the host is out of memory.
+  Block& add(const void* address, const Block& block) {
+    if (block.account >= totals_.size()) totals_.resize(block.account + 1);
+    auto node = spare_count_ > 0 ? std::move(spares_[--spare_count_]) : Map::node_type();
+    if (node) node.key() = address;
+    Block& listed = node ? blocks_.insert(std::move(node)).position->second : blocks_[address];
+    totals_[block.account] += block.size;
+    return listed = block;
+  }
+
+  std::optional<Block> take(const void* address) noexcept {
+    auto node = blocks_.extract(address);
+    if (!node) return std::nullopt;
+    const Block block = node.mapped();
+    totals_[block.account] -= block.size;
+    if (spare_count_ < spares_.size()) spares_[spare_count_++] = std::move(node);
+    return block;
+  }
+
+  auto begin() const noexcept { return blocks_.begin(); }
+  auto end() const noexcept { return blocks_.end(); }
+
   // They add up to `allocated_bytes`, since what is charged to nobody else goes to kNoAccount.
-  std::vector<Balance> balances(int64_t allocated_bytes) {
-    enter_waiting();
+  std::vector<Balance> balances(int64_t allocated_bytes) const {
     std::vector<Balance> result;
-    for (Account account = 0; account < totals_.size(); ++account) {
+    for (Account account = kNoAccount + 1; account < totals_.size(); ++account) {
       if (totals_[account] != 0) result.push_back({account, totals_[account]});
       allocated_bytes -= totals_[account];
     }
@@ -69,44 +81,12 @@ class Charges {
     return result;
   }
 
-  Account account_of_block(const void* block) noexcept {
-    enter_waiting();
-    const auto found = blocks_.find(block);
-    return found == blocks_.end() ? kNoAccount : found->second.account;
-  }
-
  private:
-  static constexpr size_t kMostWaiting = 2048;
+  using Map = std::unordered_map<const void*, Block>;
 
-  struct Change {
-    const void* block;
-    Balance balance;
-  };
-
-  [[gnu::noinline]] void enter_waiting() noexcept {
-    for (size_t i = 0; i < waiting_count_; ++i) {
-      const auto& [block, balance] = waiting_[i];
-      balance.bytes < 0 ? forget(block) : charge(block, balance);
-    }
-    waiting_count_ = 0;
-  }
-
-  void charge(const void* block, const Balance& balance) noexcept try {
-    if (balance.account >= totals_.size()) totals_.resize(balance.account + 1);
-    if (blocks_.emplace(block, balance).second) totals_[balance.account] += balance.bytes;
-  } catch (const std::bad_alloc&) {
-  }
-
-  void forget(const void* block) noexcept {
-    if (const auto found = blocks_.find(block); found != blocks_.end()) {
-      totals_[found->second.account] -= found->second.bytes;
-      blocks_.erase(found);
-    }
-  }
-
-  std::unique_ptr<Change[]> waiting_;  // null until a block is charged
-  size_t waiting_count_ = 0;
-  ska::flat_hash_map<const void*, Balance> blocks_;
+  Map blocks_;
+  std::array<Map::node_type, 32> spares_;  // which save most allocations a malloc of their own
+  size_t spare_count_ = 0;
   std::vector<int64_t> totals_;
 };
 

@@ -6,7 +6,7 @@
 #include <map>
 #include <mutex>
 
-#include "base/locks.h"
+#include "base/fork.h"
 
 namespace memwatch::events {
 namespace {
@@ -24,9 +24,8 @@ struct Overflow {
   Event last;
 };
 
-// Lock order: after a ledger's. Nothing is called under it but malloc and the clock.
 struct Queue {
-  SpinLock lock;
+  SpinLock<LockRank::kEvents> lock;
   Batch batch;
   std::map<int, Overflow> overflow;
 
@@ -35,6 +34,13 @@ struct Queue {
   bool has_room() const { return batch.events.size() + kReserve < batch.events.capacity(); }
 };
 Queue& queue = *new Queue;
+
+const ForkHandler fork_handler(
+    LockRank::kEvents, [] { queue.lock.lock(); },
+    [](bool in_child) {
+      if (in_child) is_on = false;
+      queue.lock.unlock();
+    });
 
 // The time is read under the lock, so that the queue is in order.
 [[gnu::always_inline]] inline bool push(const Event& event, bool may_use_reserve = false) noexcept {
@@ -151,13 +157,6 @@ void take(Batch& batch) {
   for (const auto& [device, kept] : overflow) {
     batch.events.insert(batch.events.end(), {kept.highest, kept.last});
   }
-}
-
-void before_fork() noexcept { queue.lock.lock(); }
-
-void after_fork(bool in_child) noexcept {
-  if (in_child) is_on = false;
-  queue.lock.unlock();
 }
 
 }  // namespace memwatch::events

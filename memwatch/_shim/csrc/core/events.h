@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "core/hooks.h"
 #include "core/labels.h"
 
 namespace memwatch::events {
@@ -17,12 +18,6 @@ struct Track {
   uint32_t number;
 
   uint64_t key() const { return uint64_t{kind} << 32 | number; }
-};
-
-struct Amounts {
-  int64_t allocated;
-  int64_t reserved;
-  int64_t graph_pools;
 };
 
 struct Event {
@@ -62,8 +57,5 @@ void count_dropped(int64_t count) noexcept;
 
 // Swaps all that has been added with `batch`, whose memory is used again.
 void take(Batch& batch);
-
-void before_fork() noexcept;
-void after_fork(bool in_child) noexcept;
 
 }  // namespace memwatch::events

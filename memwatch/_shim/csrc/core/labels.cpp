@@ -4,15 +4,16 @@
 #include <mutex>
 #include <unordered_map>
 
+#include "base/fork.h"
+
 namespace memwatch::labels {
 namespace {
 
 constexpr size_t kRoomForScopes = 50'000;
 constexpr size_t kRoom = 150'000;
 
-// Nothing is called under this lock but malloc.
 struct Table {
-  SpinLock lock;
+  SpinLock<LockRank::kLabels> lock;
   std::deque<std::string> texts{"(no module)",  "graph capture",
                                 "graph replay", "graph replay (layer times overwritten)",
                                 "backward",     "(other)"};
@@ -20,6 +21,9 @@ struct Table {
                                                       {texts[kOthers], kOthers}};
 };
 Table& table = *new Table;
+
+const ForkHandler fork_handler(
+    LockRank::kLabels, [] { table.lock.lock(); }, [](bool) { table.lock.unlock(); });
 
 }  // namespace
 
@@ -38,7 +42,5 @@ const std::string& text_of(Label label) noexcept {
   std::lock_guard guard(table.lock);
   return table.texts[label];
 }
-
-SpinLock& lock_for_fork() noexcept { return table.lock; }
 
 }  // namespace memwatch::labels

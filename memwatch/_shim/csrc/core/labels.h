@@ -2,10 +2,9 @@
 #pragma once
 
 #include <cstdint>
+#include <iterator>
 #include <string>
 #include <string_view>
-
-#include "base/locks.h"
 
 namespace memwatch {
 
@@ -32,8 +31,6 @@ constexpr size_t kMaxBytes = 200;
 // sooner for a scope, since a job may give each step's scope a name of its own.
 Label intern(std::string_view text, bool is_scope);
 const std::string& text_of(Label label) noexcept;
-
-SpinLock& lock_for_fork() noexcept;
 
 }  // namespace labels
 }  // namespace memwatch

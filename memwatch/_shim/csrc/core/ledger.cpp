@@ -4,8 +4,8 @@
 #include <mutex>
 #include <utility>
 
-#include "core/events.h"
-#include "timeline/nvtx.h"
+#include "core/accounts.h"
+#include "core/hooks.h"
 
 namespace memwatch {
 namespace {
@@ -23,27 +23,27 @@ void Extremes::widen_to(const Extremes& other) noexcept {
   floor_allocated = std::min(floor_allocated, other.floor_allocated);
 }
 
-int64_t Ledger::set_cached_allocated(int64_t bytes, const void* block) noexcept {
+const ForkHandler Ledger::fork_handler(
+    LockRank::kLedger, [] { for_each_ledger([](Ledger& ledger) { ledger.lock_.lock(); }); },
+    [](bool) { for_each_ledger([](Ledger& ledger) { ledger.lock_.unlock(); }); });
+
+int64_t Ledger::set_cached_allocated(int64_t bytes, Subject subject) noexcept {
   std::lock_guard guard(lock_);
   const int64_t change = bytes - std::exchange(cached_.allocated, bytes);
-  block_will_change(block, change);
-  now_.allocated += change;
-  levels_have_changed();
   allocated_reported_ = true;
+  if (subject == Subject::kCountedEarlier) return change;
+  if (subject == Subject::kInPool) allocated_in_pools_ += change;
+  if (observer_ && subject == Subject::kUnlisted && change < 0) tell_of_free({-change});
+  change_levels(change, 0);
   return change;
 }
 
-void Ledger::rebase_cached_allocated(int64_t bytes) noexcept {
+int64_t Ledger::set_cached_reserved(int64_t bytes) noexcept {
   std::lock_guard guard(lock_);
-  cached_.allocated = bytes;
-}
-
-void Ledger::set_cached_reserved(int64_t bytes) noexcept {
-  std::lock_guard guard(lock_);
-  now_.reserved += bytes - cached_.reserved;
-  cached_.reserved = bytes;
-  levels_have_changed();
+  const int64_t change = bytes - std::exchange(cached_.reserved, bytes);
   reserved_reported_ = true;
+  change_levels(0, change);
+  return change;
 }
 
 void Ledger::begin_at(const Levels& now, int64_t torchs_peak_allocated) noexcept {
@@ -51,17 +51,42 @@ void Ledger::begin_at(const Levels& now, int64_t torchs_peak_allocated) noexcept
   if (!allocated_reported_) now_.allocated = cached_.allocated = now.allocated;
   if (!reserved_reported_) now_.reserved = cached_.reserved = now.reserved;
   find(kTorchWindow)->extremes.peak.allocated = torchs_peak_allocated;
-  levels_have_changed();
+  change_levels(0, 0);
   allocations_ = 0;  // a first report, with nothing to compare it to, passes for an allocation
 }
 
-void Ledger::add_direct(int64_t allocated_bytes, int64_t reserved_bytes,
-                        const void* block) noexcept {
+void Ledger::count_free_early(int64_t bytes) noexcept {
   std::lock_guard guard(lock_);
-  block_will_change(block, allocated_bytes);
-  now_.allocated += allocated_bytes;
-  now_.reserved += reserved_bytes;
-  levels_have_changed();
+  allocated_in_pools_ -= bytes;
+  change_levels(-bytes, 0);
+}
+
+bool Ledger::list(const void* address, const Block& block) noexcept {
+  std::lock_guard guard(lock_);
+  return blocks_.find(address) == nullptr && add_to_table(address, block);
+}
+
+std::optional<Block> Ledger::unlist(const void* address) noexcept {
+  std::lock_guard guard(lock_);
+  return take_from_table(address);
+}
+
+void Ledger::allocate_direct(const void* address, int64_t bytes) noexcept {
+  std::lock_guard guard(lock_);
+  // The last block at this address may have gone through a deleter fetched before counting began.
+  if (const auto stale = take_from_table(address)) change_levels(-stale->size, -stale->size);
+  if (add_to_table(address, {bytes, bytes})) change_levels(bytes, bytes);
+}
+
+void Ledger::free_direct(const void* address, bool stays_reserved) noexcept {
+  std::lock_guard guard(lock_);
+  const auto block = take_from_table(address);
+  if (block) change_levels(-block->size, stays_reserved ? 0 : -block->size);
+}
+
+void Ledger::unreserve(int64_t bytes) noexcept {
+  std::lock_guard guard(lock_);
+  change_levels(0, -bytes);
 }
 
 void Ledger::add_pool(Owner owner, int64_t bytes, int64_t released_bytes) noexcept {
@@ -77,14 +102,11 @@ void Ledger::add_pool(Owner owner, int64_t bytes, int64_t released_bytes) noexce
 
 void Ledger::add_pool_request(Owner owner, int64_t bytes) noexcept {
   std::lock_guard guard(lock_);
-  requested_in_pools_ += bytes;
   if (owner == Owner::kGraph) graph_pool_requested_bytes_ += bytes;
   if (owner == Owner::kUser) user_pool_requested_bytes_ += bytes;
 }
 
-void Ledger::count_oom(int64_t requested_bytes) noexcept {
-  events::add_incident(events::Event::kOom, this - &ledger_of(0), requested_bytes);
-  if (nvtx::is_on) nvtx::mark("out of memory");
+void Ledger::count_oom() noexcept {
   std::lock_guard guard(lock_);
   ++ooms_;
 }
@@ -109,7 +131,7 @@ Figures Ledger::read(WindowId id) noexcept {
 Figures Ledger::read(WindowId id, std::vector<Balance>& balances) {
   std::lock_guard guard(lock_);
   settle();
-  balances = charges_.balances(now_.allocated);
+  balances = blocks_.balances(now_.allocated);
   return figures_of(find(id));
 }
 
@@ -138,12 +160,12 @@ void Ledger::restart_window(WindowId id) noexcept {
 
 Tick Ledger::end_tick(Figures& figures, Details& details, std::vector<Balance>& balances) {
   std::lock_guard guard(lock_);
-  if (is_charging) balances = charges_.balances(now_.allocated);
+  if (is_charging) balances = blocks_.balances(now_.allocated);
   settle();
   figures = figures_of(find(kLifetimeWindow));
   fill_details(details);
   return {std::exchange(find(kTickWindow)->extremes, running_),
-          std::exchange(ticks_peak_outside_pools_, now_.allocated - requested_in_pools_),
+          std::exchange(ticks_peak_outside_pools_, now_.allocated - allocated_in_pools_),
           graph_pool_bytes_ + user_pool_bytes_ + unknown_pool_bytes_};
 }
 
@@ -155,14 +177,9 @@ void Ledger::read_all(Figures& figures, Details& details, Floors::Table& floors)
   floors_.fill(floors);
 }
 
-Account Ledger::account_of_block(const void* block) noexcept {
+void Ledger::set_observer(std::unique_ptr<BlockObserver> observer) noexcept {
   std::lock_guard guard(lock_);
-  return charges_.account_of_block(block);
-}
-
-void Ledger::set_watch(std::unique_ptr<Watch> watch) noexcept {
-  std::lock_guard guard(lock_);
-  watch_.swap(watch);
+  observer_.swap(observer);
 }
 
 void Ledger::fill_details(Details& details) const noexcept {
@@ -176,20 +193,29 @@ void Ledger::fill_details(Details& details) const noexcept {
   details.alloc_retries = retries_;
 }
 
-inline void Ledger::block_will_change(const void* block, int64_t bytes) noexcept {
-  if (bytes > 0) {
-    ++allocations_;
-    floors_.add(now_.allocated);
-  }
-  if (block != nullptr) follow_block(block, bytes);
+// If the host is out of memory, the job has its block, and that matters more than the count.
+bool Ledger::add_to_table(const void* address, Block block) noexcept try {
+  if (observer_ || is_charging.load(std::memory_order_relaxed))
+    block.account = current_account.now();
+  Block& listed = blocks_.add(address, block);
+  lists_any_.store(true, std::memory_order_relaxed);
+  if (observer_) observer_->allocated(listed);
+  return true;
+} catch (const std::bad_alloc&) {
+  return false;
 }
 
-[[gnu::noinline]] void Ledger::follow_block(const void* block, int64_t bytes) noexcept {
-  charges_.change(block, bytes);
-  if (watch_) try {
-      watch_->change(block, bytes);
-    } catch (const std::bad_alloc&) {
-    }
+std::optional<Block> Ledger::take_from_table(const void* address) noexcept {
+  const auto block = blocks_.take(address);
+  if (!block) return block;
+  lists_any_.store(blocks_.size() != 0, std::memory_order_relaxed);
+  if (observer_) tell_of_free(*block);
+  return block;
+}
+
+[[gnu::noinline]] void Ledger::tell_of_free(const Block& block) noexcept try {
+  observer_->freed(block);
+} catch (const std::bad_alloc&) {
 }
 
 void Ledger::announce_if_used() noexcept {
@@ -197,24 +223,26 @@ void Ledger::announce_if_used() noexcept {
   if (is_used()) announce();
 }
 
-inline void Ledger::levels_have_changed() noexcept {
+inline void Ledger::change_levels(int64_t allocated, int64_t reserved) noexcept {
+  if (allocated > 0) {
+    ++allocations_;
+    floors_.add(now_.allocated);
+  }
+  now_.allocated += allocated;
+  now_.reserved += reserved;
   running_.widen_to(Extremes::at(now_));
   ticks_peak_outside_pools_ =
-      std::max(ticks_peak_outside_pools_, now_.allocated - requested_in_pools_);
+      std::max(ticks_peak_outside_pools_, now_.allocated - allocated_in_pools_);
   if (now_.reserved > 0) is_used_.store(true, std::memory_order_relaxed);
-  constexpr auto relaxed = std::memory_order_relaxed;
-  if ((events::is_on.load(relaxed) || nvtx::is_on.load(relaxed)) && is_used()) announce();
+  if (hooks.levels_changed && is_used()) announce();
 }
 
 [[gnu::noinline]] void Ledger::announce() noexcept {
-  const int device = this - &ledger_of(0);
-  const events::Amounts amounts{now_.allocated, now_.reserved,
-                                unknown_pool_bytes_ == 0 ? graph_pool_bytes_ : kUnknown};
-  if (events::is_on) events::add_levels(device, amounts);
-  if (nvtx::is_on) {
-    const int64_t earlier_peak = find(kLifetimeWindow)->extremes.peak.allocated;
-    nvtx::sample(device, amounts, std::max(earlier_peak, running_.peak.allocated));
-  }
+  const Amounts amounts{now_.allocated, now_.reserved,
+                        unknown_pool_bytes_ == 0 ? graph_pool_bytes_ : kUnknown};
+  const int64_t earlier_peak = windows_[kLifetimeWindow].extremes.peak.allocated;
+  hooks.levels_changed(this - &ledger_of(0), amounts,
+                       std::max(earlier_peak, running_.peak.allocated));
 }
 
 void Ledger::settle() noexcept {

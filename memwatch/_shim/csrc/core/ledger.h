@@ -1,4 +1,4 @@
-// The counting core: one ledger for each device, CPU or CUDA.
+// One ledger for each device, CPU or CUDA: its levels, their peaks, and its table of live blocks.
 #pragma once
 
 #include <atomic>
@@ -8,10 +8,10 @@
 #include <string>
 #include <vector>
 
+#include "base/fork.h"
 #include "base/locks.h"
 #include "core/blocks.h"
 #include "core/floors.h"
-#include "diagnostics/watch.h"
 #include "figures.h"  // generated from memwatch/_record/statistics.py
 
 namespace memwatch {
@@ -46,30 +46,56 @@ struct Tick {
 // Whose a private pool is. One that is older than the shim may be anyone's.
 enum class Owner { kGraph, kUser, kAnyone };
 
+// Sees each block come and go, under the ledger's lock.
+struct BlockObserver {
+  virtual ~BlockObserver() = default;
+  virtual void allocated(Block& block) = 0;
+  // Of a block that was not listed, only the size is known.
+  virtual void freed(const Block& block) = 0;
+};
+
+// What a change in the caching allocator's total is about.
+enum class Subject {
+  kUnlisted,
+  kListed,
+  kInPool,
+  kCountedEarlier,  // a free that torch hears of after the ledger
+};
+
+inline Subject subject_of(const std::optional<Block>& block) noexcept {
+  if (!block) return Subject::kUnlisted;
+  return block->pool == kNoPool || block->is_older ? Subject::kListed : Subject::kInPool;
+}
+
 // An allocation updates one set of running extremes, however many windows are open. Every read
 // hands them on to all the windows and starts them afresh.
-//
-// Lock order: only the event queue's comes after the ledger's. Nothing else is called under it but
-// malloc and NVTX.
 class alignas(64) Ledger {
  public:
-  // The totals of torch's caching allocator, as it reports them after each change. `block` is
-  // the one that was allocated or freed, if that is known. Returns the change.
-  int64_t set_cached_allocated(int64_t bytes, const void* block) noexcept;
-  // For a change that has been counted already.
-  void rebase_cached_allocated(int64_t bytes) noexcept;
-  void set_cached_reserved(int64_t bytes) noexcept;
+  // The totals of torch's caching allocator, as it reports them. Each returns the change.
+  int64_t set_cached_allocated(int64_t bytes, Subject subject) noexcept;
+  int64_t set_cached_reserved(int64_t bytes) noexcept;
   // Gives the totals that stood before the first report, unless a report has overtaken them.
   void begin_at(const Levels& now, int64_t torchs_peak_allocated) noexcept;
+  // For a block of a pool that the job has freed, and of which torch will hear later.
+  void count_free_early(int64_t bytes) noexcept;
 
-  // Memory that has no cache behind it. Negative to free.
-  void add_direct(int64_t allocated_bytes, int64_t reserved_bytes, const void* block) noexcept;
+  // The table of blocks, which by itself changes no level. A new block goes to the thread's
+  // account. Listing returns false if the address is listed already, or the host is out of memory.
+  bool list(const void* address, const Block& block) noexcept;
+  std::optional<Block> unlist(const void* address) noexcept;
+  bool lists_any() const noexcept { return lists_any_.load(std::memory_order_relaxed); }
+
+  // A block with no cache behind it, which is always listed. With `stays_reserved`, the caller
+  // later gives its size to unreserve().
+  void allocate_direct(const void* address, int64_t bytes) noexcept;
+  void free_direct(const void* address, bool stays_reserved) noexcept;
+  void unreserve(int64_t bytes) noexcept;
 
   // Parts of the reserved bytes. No owner's part is known while an unknown pool holds any.
   void add_pool(Owner owner, int64_t bytes, int64_t released_bytes) noexcept;
   void add_pool_request(Owner owner, int64_t bytes) noexcept;
 
-  void count_oom(int64_t requested_bytes) noexcept;
+  void count_oom() noexcept;
   void count_retries(int64_t count) noexcept;
   void set_sampled(int64_t inactive_split_bytes, int64_t limit_bytes) noexcept;
 
@@ -85,22 +111,21 @@ class alignas(64) Ledger {
 
   // The same figures and details, with the floors, and without ending the tick.
   void read_all(Figures& figures, Details& details, Floors::Table& floors) noexcept;
-  Account account_of_block(const void* block) noexcept;
 
-  void set_watch(std::unique_ptr<Watch> watch) noexcept;
-  // Calls `action` under the lock, if there is a watch.
+  void set_observer(std::unique_ptr<BlockObserver> observer) noexcept;
+  // Calls `action` under the lock, with the table and the observer, which may be null.
   template <class Action>
-  void with_watch(Action action) {
+  auto with_blocks(Action action) {
     std::lock_guard guard(lock_);
-    if (watch_) action(*watch_);
+    const auto done = [this](Ledger*) { lists_any_ = blocks_.size() != 0; };
+    const std::unique_ptr<Ledger, decltype(done)> on_return(this, done);
+    return action(blocks_, observer_.get());
   }
 
   // Whether anything has ever been reserved, and so whether a GPU has a context.
   bool is_used() const noexcept { return is_used_.load(std::memory_order_relaxed); }
-  // Tells a timeline that has just begun where the levels stand.
+  // Tells a new listener to levels_changed where the levels stand.
   void announce_if_used() noexcept;
-
-  SpinLock& lock_for_fork() noexcept { return lock_; }
 
  private:
   struct Window {
@@ -108,23 +133,27 @@ class alignas(64) Ledger {
     Extremes extremes;
   };
 
-  void block_will_change(const void* block, int64_t bytes) noexcept;
-  void follow_block(const void* block, int64_t bytes) noexcept;
+  void change_levels(int64_t allocated, int64_t reserved) noexcept;
+  bool add_to_table(const void* address, Block block) noexcept;
+  std::optional<Block> take_from_table(const void* address) noexcept;
+  void tell_of_free(const Block& block) noexcept;
   void fill_details(Details& details) const noexcept;
-  void levels_have_changed() noexcept;
   void announce() noexcept;
   void settle() noexcept;
   std::vector<Window>::iterator find(WindowId id) noexcept;
   Figures figures_of(std::vector<Window>::const_iterator window) const noexcept;
 
-  SpinLock lock_;
+  static const ForkHandler fork_handler;
+
+  SpinLock<LockRank::kLedger> lock_;
+  std::atomic<bool> lists_any_{false};
   std::atomic<bool> is_used_{false};
   bool allocated_reported_ = false;
   bool reserved_reported_ = false;
   Levels now_;
   Extremes running_;
   Levels cached_;
-  int64_t requested_in_pools_ = 0;
+  int64_t allocated_in_pools_ = 0;
   int64_t ticks_peak_outside_pools_ = 0;
   int64_t allocations_ = 0;
   int64_t ooms_ = 0;
@@ -137,8 +166,8 @@ class alignas(64) Ledger {
   int64_t retries_ = 0;
   int64_t inactive_split_bytes_ = kUnknown;
   int64_t limit_bytes_ = kUnknown;
-  Charges charges_;
-  std::unique_ptr<Watch> watch_;
+  std::unique_ptr<BlockObserver> observer_;
+  BlockTable blocks_;
   WindowId last_id_ = kTickWindow;
   std::vector<Window> windows_{
       {kLifetimeWindow, {}}, {kSnapshotWindow, {}}, {kTorchWindow, {}}, {kTickWindow, {}}};
@@ -150,6 +179,17 @@ constexpr int kCpu = -1;
 constexpr int kMaxCudaDevices = 128;
 
 Ledger& ledger_of(int device) noexcept;
+
+template <class Action>
+void for_each_ledger(Action action) {
+  for (int device = kCpu; device < kMaxCudaDevices; ++device) action(ledger_of(device));
+}
+
+// Published with the figures, since a job can change it as it runs.
+inline std::atomic<bool> caching_is_off{false};
+
+// Whether the ledgers have observers. Every block is listed while they do, or while any is charged.
+inline std::atomic<bool> is_observed{false};
 
 inline std::string device_name(int device) {
   return device == kCpu ? "cpu" : "cuda:" + std::to_string(device);

@@ -8,8 +8,9 @@
 #include <mutex>
 #include <unordered_map>
 
+#include "base/locks.h"
 #include "base/threads.h"
-#include "timeline/autograd_spans.h"
+#include "torch/autograd.h"
 
 namespace memwatch::origins {
 namespace {
@@ -19,8 +20,8 @@ constexpr uint32_t kBackwardPass = 1;
 struct Code {
   std::string file;
   std::string name;
-  bool is_librarys;
-  bool is_compilers;
+  bool is_in_a_library;
+  bool is_in_a_compiler;
 };
 
 // The GIL guards all of this. No Python code is run, since it could swallow the job's signals.
@@ -52,9 +53,9 @@ const Code& code_of(PythonObject* frame) {
                        [&](const std::string& path) { return file.rfind(path, 0) == 0; });
   };
   // torch lies in site-packages, which may lie in the standard library's folder.
-  const bool is_librarys = file.rfind(known.paths.libraries[0], 0) == 0 ||
-                           (is_in(known.paths.libraries) && !is_in(known.paths.exceptions));
-  return known.codes[code] = {file, attribute(code, "co_name"), is_librarys,
+  const bool is_in_a_library = file.rfind(known.paths.libraries[0], 0) == 0 ||
+                               (is_in(known.paths.libraries) && !is_in(known.paths.exceptions));
+  return known.codes[code] = {file, attribute(code, "co_name"), is_in_a_library,
                               is_in(known.paths.compilers)};
 }
 
@@ -72,9 +73,9 @@ void walk_frames(void* thread_state, Origin& origin) noexcept {
   try {
     for (PythonObject* frame = PyThreadState_GetFrame(thread_state); frame != nullptr;) {
       const Code& code = code_of(frame);
-      origin.is_excused |= code.is_compilers;
-      if (!code.is_librarys) origin.place = place_of(code, PyFrame_GetLineNumber(frame));
-      Py_DecRef(std::exchange(frame, code.is_librarys ? PyFrame_GetBack(frame) : nullptr));
+      origin.is_ignored |= code.is_in_a_compiler;
+      if (!code.is_in_a_library) origin.place = place_of(code, PyFrame_GetLineNumber(frame));
+      Py_DecRef(std::exchange(frame, code.is_in_a_library ? PyFrame_GetBack(frame) : nullptr));
     }
   } catch (const std::bad_alloc&) {
   }
@@ -85,9 +86,9 @@ void walk_frames(void* thread_state, Origin& origin) noexcept {
 // An allocation may hold a lock, such as a generator's, that the GIL's holder is waiting for. There
 // is no timed wait for the GIL, so this thread waits for it, and the allocation waits for this.
 // No count of threads can spare it that: any thread, started by anything, may enter Python at once.
-class Deputy {
+class GilWaiter {
  public:
-  Deputy() {
+  GilWaiter() {
     threads::start([this] { serve(); });
   }
 
@@ -131,14 +132,12 @@ class Deputy {
   Origin* origin_ = nullptr;
 };
 
-std::atomic<Deputy*> deputy{nullptr};
+std::atomic<GilWaiter*> gil_waiter{nullptr};
 
 // A round trip to that thread takes as long as dozens of small operations, so each stack makes it
 // only once. A thread can read its own frames with no GIL, since only it changes them. The code
 // that decided an answer is kept alive, so its addresses never come to mean other code.
-FrameLayout layout;
-
-uint64_t hash_of_stack(void* thread_state) noexcept {
+uint64_t hash_of_stack(void* thread_state, const FrameLayout& layout) noexcept {
   const auto word = [](uintptr_t object, int64_t offset) {
     uintptr_t value;
     std::memcpy(&value, reinterpret_cast<const char*>(object) + offset, sizeof value);
@@ -156,29 +155,33 @@ uint64_t hash_of_stack(void* thread_state) noexcept {
   return hash;
 }
 
-struct Answer {
+struct CachedOrigin {
   uint64_t stack = 0;
   Origin origin;
 };
-std::mutex answers_lock;  // only ever tried, so that a forked child cannot hang on it
-Answer answers[1 << 13];
+struct Cache {
+  FrameLayout layout;
+  Mutex<LockRank::kLeaf> lock;  // only ever tried, so that a forked child cannot hang on it
+  CachedOrigin by_hash[1 << 13];
+};
+Cache cache;
 
 bool walk(void* thread_state, Origin& origin) {
   if (holds_the_gil()) return walk_frames(thread_state, origin), true;
   // A forked child, such as a data worker, has no such thread, and nobody reads its lines.
-  Deputy& own = *deputy;
+  GilWaiter& own = *gil_waiter;
   return own.process == getpid() && own.walk_in_time(thread_state, origin);
 }
 
-bool recall_or_walk(void* thread_state, Origin& origin) {
-  if (layout.top < 0) return walk(thread_state, origin);
-  const uint64_t stack = hash_of_stack(thread_state);
-  Answer& answer = answers[stack % std::size(answers)];
-  if (std::unique_lock guard(answers_lock, std::try_to_lock); guard && answer.stack == stack) {
+bool look_up_or_walk(void* thread_state, Origin& origin) {
+  if (cache.layout.top < 0) return walk(thread_state, origin);
+  const uint64_t stack = hash_of_stack(thread_state, cache.layout);
+  CachedOrigin& answer = cache.by_hash[stack % std::size(cache.by_hash)];
+  if (std::unique_lock guard(cache.lock, std::try_to_lock); guard && answer.stack == stack) {
     return origin = answer.origin, true;
   }
   if (!walk(thread_state, origin)) return false;
-  if (std::unique_lock guard(answers_lock, std::try_to_lock); guard) answer = {stack, origin};
+  if (std::unique_lock guard(cache.lock, std::try_to_lock); guard) answer = {stack, origin};
   return true;
 }
 
@@ -186,27 +189,27 @@ bool recall_or_walk(void* thread_state, Origin& origin) {
 
 void prepare(Paths paths, const FrameLayout& frames) {
   known.paths = std::move(paths);
-  layout = frames;
+  cache.layout = frames;
 }
 
 void want_lines() noexcept try {
-  if (deputy == nullptr || deputy.load()->process != getpid()) deputy = new Deputy;
+  if (gil_waiter == nullptr || gil_waiter.load()->process != getpid()) gil_waiter = new GilWaiter;
   lines_are_wanted = true;
 } catch (const std::exception&) {
 }
 
 const std::string& text_of(uint32_t place) { return known.texts[place]; }
 
-void note(size_t requested_bytes) {
-  current = {static_cast<int64_t>(requested_bytes), 0, false};
+void note() {
+  current = {};
   if (!lines_are_wanted) return;
   if (autograd::is_in_backward()) current.place = kBackwardPass;
   void* const thread_state = PyGILState_GetThisThreadState();
   if (thread_state == nullptr) return;
   Origin found;
-  if (!recall_or_walk(thread_state, found)) lines_are_wanted = false;
+  if (!look_up_or_walk(thread_state, found)) lines_are_wanted = false;
   if (found.place != 0) current.place = found.place;
-  current.is_excused = found.is_excused;
+  current.is_ignored = found.is_ignored;
 }
 
 }  // namespace memwatch::origins

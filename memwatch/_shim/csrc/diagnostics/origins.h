@@ -12,17 +12,16 @@ namespace memwatch::origins {
 
 // The allocation that this thread is making.
 struct Origin {
-  int64_t requested_bytes = 0;
   uint32_t place = 0;       // 0 is unknown
-  bool is_excused = false;  // it is a compiler's or a workspace, and so no test's
+  bool is_ignored = false;  // it is a compiler's or a workspace, and so no test's
 };
 inline thread_local Origin current;
 
-inline std::atomic<bool> are_wanted{false};
 inline std::atomic<bool> lines_are_wanted{false};
 
-// Each is a path's start. A library's frames are passed over: always for the first, which is torch,
-// and for the others unless they are an exception. A compiler's frame claims the allocation.
+// Prefixes of file names. An allocation's line is its innermost frame outside the libraries. The
+// first library is torch, and `exceptions` are folders within the others that count as the user's.
+// An allocation made under a frame of one of the `compilers` is ignored.
 struct Paths {
   std::vector<std::string> libraries, exceptions, compilers;
 };
@@ -40,6 +39,6 @@ const std::string& text_of(uint32_t place);
 void want_lines() noexcept;
 
 // Call outside every allocator lock, just before allocating. It may wait a second for the GIL.
-void note(size_t requested_bytes);
+void note();
 
 }  // namespace memwatch::origins

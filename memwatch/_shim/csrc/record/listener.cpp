@@ -10,6 +10,7 @@
 
 #include "base/child.h"
 #include "base/descriptors.h"
+#include "base/fork.h"
 #include "base/own_file.h"
 #include "base/warning.h"
 #include "base/worker.h"
@@ -22,6 +23,7 @@ using namespace std::chrono_literals;
 constexpr int kMaxQuickDeaths = 3;
 
 std::atomic<bool> is_attending{false}, may_warn{false};
+const ForkHandler fork_handler([] { is_attending = false; });
 
 std::vector<std::string> copy_of(const char* const* texts) {
   std::vector<std::string> copies;
@@ -137,7 +139,5 @@ void join(const char* name, const char* const* command, const char* const* envir
   if (auto left = std::make_unique<Connection>(); left->open(name))
     static_cast<void>(left.release());
 }
-
-void after_fork_in_child() noexcept { is_attending = false; }
 
 }  // namespace memwatch::listener

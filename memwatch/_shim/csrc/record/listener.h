@@ -16,6 +16,4 @@ namespace memwatch::listener {
 void join(const char* name, const char* const* command, const char* const* environment,
           bool has_record);
 
-void after_fork_in_child() noexcept;
-
 }  // namespace memwatch::listener

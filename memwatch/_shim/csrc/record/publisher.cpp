@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "base/descriptors.h"
+#include "base/fork.h"
 #include "base/warning.h"
 #include "base/worker.h"
 #include "record/record_file.h"
@@ -15,11 +16,17 @@ namespace {
 // Half of the age that the metrics promise, so that one late tick does not break the promise.
 constexpr std::chrono::milliseconds kTick(50);
 
-// Lock order: this, then a ledger's. It is held across writes, so the job's threads never take it.
-std::mutex* write_mutex = new std::mutex;
-// A new file is about to take the record's name, which unlinks the old one before start() is
-// called.
-bool has_successor = false;
+struct Publication;
+
+// A forked child starts afresh, since its parent's worker may have been in the middle of a write.
+struct State {
+  Mutex<LockRank::kRecordWrite> write_mutex;  // held across writes, so never by the job's threads
+  // A new file is about to take the record's name, which unlinks the old one before start().
+  bool has_successor = false;
+  Mutex<LockRank::kPublication> current_mutex;
+  std::shared_ptr<Publication> current;
+};
+State* state = new State;
 
 // Only its worker touches the file, whose descriptor means nothing to other threads.
 struct Record {
@@ -27,9 +34,9 @@ struct Record {
 
   void write(RecordFile::Occasion occasion) noexcept {
     if (!file) return;
-    std::unique_lock turn(*write_mutex);
+    std::unique_lock turn(state->write_mutex);
     const char* const cause = file->write(occasion);
-    const bool is_news = cause != nullptr && !has_successor && occasion != RecordFile::kLast;
+    const bool is_news = cause != nullptr && !state->has_successor && occasion != RecordFile::kLast;
     turn.unlock();
     if (is_news && !has_warned.exchange(true)) {
       warn("The record is no longer written, because of this: ", cause,
@@ -56,23 +63,30 @@ struct Publication {
   }
 };
 
-// Nothing is called under it.
-std::mutex& current_mutex = *new std::mutex;
-std::shared_ptr<Publication>* current = new std::shared_ptr<Publication>;
+const ForkHandler fork_handler(
+    LockRank::kPublication, [] { state->current_mutex.lock(); },
+    [](bool in_child) {
+      state->current_mutex.unlock();
+      if (!in_child) return;
+      // A child that kept the file open would keep its parent's record looking alive.
+      const auto& parents = std::exchange(state, new State)->current;
+      if (parents && parents->is_in_the_jobs_table) parents->record->file.reset();
+      RecordFile::forget_parents_past();
+    });
 
 std::shared_ptr<Publication> replace_current(std::shared_ptr<Publication> next) noexcept {
-  std::lock_guard guard(current_mutex);
-  return std::exchange(*current, std::move(next));
+  std::lock_guard guard(state->current_mutex);
+  return std::exchange(state->current, std::move(next));
 }
 
 }  // namespace
 
 void write_once(int descriptor, int64_t offset, std::vector<int> devices, const char* cgroup) {
-  std::lock_guard guard(*write_mutex);
+  std::lock_guard guard(state->write_mutex);
   RecordFile::set_cgroup(cgroup);
   RecordFile file(descriptor, offset, std::move(devices));
   if (const char* cause = file.write(RecordFile::kFirst)) throw std::runtime_error(cause);
-  has_successor = true;
+  state->has_successor = true;
 }
 
 void start(int descriptor, int64_t offset, std::vector<int> devices) {
@@ -86,33 +100,19 @@ void start(int descriptor, int64_t offset, std::vector<int> devices) {
   if (const auto earlier = replace_current(next)) {
     earlier->worker.post([&] { earlier->record->file.reset(); }).get();
   }
-  std::lock_guard guard(*write_mutex);
-  has_successor = false;
+  std::lock_guard guard(state->write_mutex);
+  state->has_successor = false;
 }
 
 void publish_now() noexcept {
-  std::unique_lock lock(current_mutex);
-  const auto publication = *current;
+  std::unique_lock lock(state->current_mutex);
+  const auto publication = state->current;
   lock.unlock();
   if (publication) publication->write(RecordFile::kUrgent);
 }
 
 void stop() noexcept {
   if (const auto last = replace_current(nullptr)) last->write(RecordFile::kLast);
-}
-
-void before_fork() noexcept { current_mutex.lock(); }
-
-void after_fork(bool in_child) noexcept {
-  if (in_child) {
-    // A child that kept the file open would keep its parent's record looking alive.
-    if (*current && (*current)->is_in_the_jobs_table) (*current)->record->file.reset();
-    // The rest is abandoned, since the parent's worker may have been in the middle of a write.
-    current = new std::shared_ptr<Publication>;
-    write_mutex = new std::mutex;
-    RecordFile::forget_parents_past();
-  }
-  current_mutex.unlock();
 }
 
 }  // namespace memwatch::publisher

@@ -7,8 +7,6 @@
 
 namespace memwatch::publisher {
 
-// Published with the figures, since a job can change it as it runs.
-inline std::atomic<bool> caching_is_off{false};
 // A folder that is unusable fails again and again, in different ways, and is worth one line.
 inline std::atomic<bool> has_warned{false};
 
@@ -25,8 +23,5 @@ void publish_now() noexcept;
 
 // Writes a last frame and closes the record, which tells readers that the process has ended.
 void stop() noexcept;
-
-void before_fork() noexcept;
-void after_fork(bool in_child) noexcept;
 
 }  // namespace memwatch::publisher

@@ -4,11 +4,11 @@
 #include <chrono>
 #include <map>
 
+#include "core/accounts.h"
 #include "core/ledger.h"
 #include "record/checked_bytes.h"
 #include "record/history.h"
 #include "record/host_memory.h"
-#include "record/publisher.h"
 #include "record/recent.h"
 
 namespace memwatch {
@@ -100,7 +100,7 @@ const char* RecordFile::write(Occasion occasion) noexcept try {
   // The history takes up space only as it is written.
   if (occasion == kFirst) file_.cut_to(history_offset(1 + devices_.size()));
   CheckedBytes frame;
-  frame.add<uint32_t>(kCachingIsOff * publisher::caching_is_off | kHasModules * has_modules |
+  frame.add<uint32_t>(kCachingIsOff * caching_is_off | kHasModules * has_modules |
                       kHasExited * (occasion == kLast));
   frame.add(now.count());
   std::string modules;

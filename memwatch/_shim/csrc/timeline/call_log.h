@@ -8,6 +8,7 @@
 #include <mutex>
 #include <vector>
 
+#include "base/locks.h"
 #include "base/ring.h"
 #include "core/labels.h"
 
@@ -84,7 +85,7 @@ class CallLog {
     return answer_ = low;
   }
 
-  SpinLock lock_;
+  SpinLock<LockRank::kCallLog> lock_;
   Serial current_ = kNoCall;
   uint64_t answer_ = 0;
   Ring<Call, kKept> calls_;

@@ -75,7 +75,7 @@ void mark(const char* text) noexcept {
   nvtxDomainMarkEx(domain, &attributes);
 }
 
-void sample(int device, const events::Amounts& amounts, int64_t peak_bytes) noexcept {
+void sample(int device, const Amounts& amounts, int64_t peak_bytes) noexcept {
   Counters& own = counters[device - kCpu];
   const std::array values{amounts.allocated, amounts.reserved, peak_bytes, amounts.graph_pools};
   for (size_t i = 0; i < values.size(); ++i) {
@@ -101,7 +101,7 @@ void pop() noexcept {}
 uint64_t begin(Label, Phase) noexcept { return 0; }
 void end(uint64_t) noexcept {}
 void mark(const char*) noexcept {}
-void sample(int, const events::Amounts&, int64_t) noexcept {}
+void sample(int, const Amounts&, int64_t) noexcept {}
 
 }  // namespace memwatch::nvtx
 #endif

@@ -22,6 +22,6 @@ void end(uint64_t range) noexcept;
 
 void mark(const char* text) noexcept;
 // Call under the device's ledger lock.
-void sample(int device, const events::Amounts& amounts, int64_t peak_bytes) noexcept;
+void sample(int device, const Amounts& amounts, int64_t peak_bytes) noexcept;
 
 }  // namespace memwatch::nvtx

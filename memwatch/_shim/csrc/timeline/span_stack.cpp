@@ -1,5 +1,7 @@
 #include "timeline/span_stack.h"
 
+#include <ATen/SequenceNumber.h>
+#include <ATen/record_function.h>
 #include <pthread.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -12,8 +14,8 @@
 #include <mutex>
 #include <set>
 
-#include "core/blocks.h"
-#include "timeline/autograd_spans.h"
+#include "base/fork.h"
+#include "core/accounts.h"
 #include "timeline/call_log.h"
 #include "timeline/span.h"
 
@@ -48,12 +50,11 @@ struct OpenNode {
   size_t frames_below;
 };
 
-// Lock order: the registry's, a thread's, a call log's. Other threads seldom take a thread's,
-// so it is a spin lock though CUDA and NVTX are called under it.
 struct Thread {
-  SpinLock lock;
+  // Other threads seldom take it, so it is a spin lock though CUDA and NVTX are called under it.
+  SpinLock<LockRank::kThreadSpans> lock;
   Track track;
-  Payer* own_payer = &payer;  // null once the thread has ended
+  CurrentAccount* account = &current_account;  // null once the thread has ended
   std::vector<Frame> frames;
   std::vector<OpenScope> scopes;
   std::shared_ptr<CallLog> calls = std::make_shared<CallLog>();
@@ -85,7 +86,7 @@ struct Thread {
     for (; frames.size() > size; frames.pop_back()) {
       Frame& frame = frames.back();
       frame.span.end();
-      if (frame.is_call) calls->leave(frame.call, autograd::next_sequence_number());
+      if (frame.is_call) calls->leave(frame.call, at::sequence_number::peek());
     }
   }
 
@@ -96,11 +97,11 @@ struct Thread {
   }
 
   void update_account() noexcept {
-    if (own_payer == nullptr) return;
+    if (account == nullptr) return;
     size_t size = frames.size();
-    own_payer->account.store(account_at(size), std::memory_order_relaxed);
+    account->account.store(account_at(size), std::memory_order_relaxed);
     while (size > 0 && frames[size - 1].is_step) --size;
-    own_payer->within_closure.store(account_at(size), std::memory_order_relaxed);
+    account->within_closure.store(account_at(size), std::memory_order_relaxed);
   }
 };
 
@@ -111,7 +112,7 @@ struct Scope {
 };
 
 struct Registry {
-  std::mutex mutex;
+  Mutex<LockRank::kSpanRegistry> mutex;
   std::set<std::shared_ptr<Thread>> threads;
   std::map<uint64_t, std::shared_ptr<CallLog>> calls;  // by autograd's id of the thread
   std::deque<uint64_t> ended;
@@ -135,13 +136,13 @@ Track::Kind kind_of_this_thread() {
   return std::strncmp(name, "pt_autograd", 11) == 0 ? Track::kAutograd : Track::kThread;
 }
 
-class Membership {
+class Registration {
  public:
   std::shared_ptr<Thread> thread;
 
   void join() {
     auto made = std::make_shared<Thread>();
-    id_ = autograd::thread_id();
+    id_ = at::RecordFunction::currentThreadId();
     std::lock_guard guard(registry->mutex);
     made->track = registry->take_track(kind_of_this_thread());
     registry->calls[id_] = made->calls;
@@ -149,11 +150,11 @@ class Membership {
     thread = std::move(made);
   }
 
-  ~Membership() {
+  ~Registration() {
     if (!thread) return;
     std::lock_guard guard(registry->mutex);
     std::lock_guard own_guard(thread->lock);
-    thread->own_payer = nullptr;
+    thread->account = nullptr;
     registry->threads.erase(thread);
     registry->tracks_in_use.erase(thread->track.key());
     registry->ended.push_back(id_);
@@ -166,18 +167,25 @@ class Membership {
  private:
   uint64_t id_ = 0;
 };
-thread_local Membership membership;
+thread_local Registration registration;
+
+const ForkHandler fork_handler([] {
+  const uint64_t last_scope = std::exchange(registry, new Registry)->last_scope;
+  registry->last_scope = last_scope;
+  new (&registration.thread) std::shared_ptr<Thread>();
+  new (&current_account) CurrentAccount();
+});
 
 Thread& this_thread() {
-  if (!membership.thread) membership.join();
-  return *membership.thread;
+  if (!registration.thread) registration.join();
+  return *registration.thread;
 }
 
 // Runs `begin` on this thread's frames if spans are wanted, and gives the place before it.
 template <class Begin>
 Place entering(Begin begin) noexcept try {
   const bool is_wanted = are_wanted();
-  if (!is_wanted && !membership.thread) return 0;
+  if (!is_wanted && !registration.thread) return 0;
   Thread& thread = this_thread();
   std::lock_guard guard(thread.lock);
   const Place place = thread.frames.size();
@@ -191,7 +199,7 @@ Place entering(Begin begin) noexcept try {
 void push_call(Thread& thread, Label label, bool is_wrapper = false) {
   const bool is_wrapped = !thread.frames.empty() && thread.frames.back().call.is_wrapper;
   Frame& frame = thread.push(label, Phase::kForward, is_wrapped ? 0 : 1);
-  frame.call = thread.calls->enter(label, is_wrapper, is_wrapped, autograd::next_sequence_number());
+  frame.call = thread.calls->enter(label, is_wrapper, is_wrapped, at::sequence_number::peek());
   frame.is_call = true;
 }
 
@@ -239,7 +247,7 @@ Place enter(Label label, Phase phase) noexcept {
 }
 
 void leave(Place place) noexcept try {
-  Thread* const thread = membership.thread.get();
+  Thread* const thread = registration.thread.get();
   if (thread == nullptr) return;
   std::lock_guard guard(thread->lock);
   thread->pop_to(place);
@@ -291,7 +299,7 @@ bool begin_node(const void* node, int pass, uint64_t forward_thread,
 }
 
 void end_node(const void* node) noexcept {
-  Thread* const thread = membership.thread.get();
+  Thread* const thread = registration.thread.get();
   if (thread && !thread->nodes.empty() && thread->nodes.back().node == node)
     thread->nodes.pop_back();
 }
@@ -315,7 +323,7 @@ uint64_t open_scope(Label label, Phase phase) noexcept try {
   std::lock_guard guard(registry->mutex);
   const uint64_t id = ++registry->last_scope;
   const Track track = registry->take_track(Track::kScopes);
-  registry->scopes[id] = {Span(track, label, phase, 0, false), track, membership.thread};
+  registry->scopes[id] = {Span(track, label, phase, 0, false), track, registration.thread};
   if (phase == Phase::kScope) {
     std::lock_guard own_guard(thread.lock);
     thread.scopes.push_back({id, account_of(label, phase), thread.frames.size()});
@@ -338,15 +346,6 @@ void close_scope(uint64_t id) noexcept {
   open.erase(std::remove_if(open.begin(), open.end(), [&](auto& each) { return each.id == id; }),
              open.end());
   thread->update_account();
-}
-
-// Other threads may hold any of these locks, so the child leaves all of it behind.
-void after_fork_in_child() noexcept {
-  const uint64_t last_scope = registry->last_scope;
-  registry = new Registry;
-  registry->last_scope = last_scope;
-  new (&membership.thread) std::shared_ptr<Thread>();
-  new (&payer) Payer();
 }
 
 }  // namespace memwatch::spans

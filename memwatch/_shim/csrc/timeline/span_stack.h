@@ -34,6 +34,4 @@ void end_pass(int pass) noexcept;
 uint64_t open_scope(Label label, Phase phase) noexcept;
 void close_scope(uint64_t scope) noexcept;
 
-void after_fork_in_child() noexcept;
-
 }  // namespace memwatch::spans

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "base/descriptors.h"
+#include "base/fork.h"
 #include "base/warning.h"
 #include "base/worker.h"
 #include "core/events.h"
@@ -19,24 +20,24 @@ namespace {
 constexpr std::chrono::milliseconds kTurn(100);
 
 struct Writer {
-  std::map<uint64_t, Trace> traces;
+  std::map<uint64_t, TimelineFile> files;
   events::Batch batch;
 
   void write() noexcept {
-    if (traces.empty() || !events::is_on) return;
+    if (files.empty() || !events::is_on) return;
     try {
       events::take(batch);
-      for (auto& [seed, trace] : traces) trace.add(batch);
+      for (auto& [seed, file] : files) file.add(batch);
     } catch (const std::exception& error) {
       warn("The timeline has stopped, because of this: ", error.what(), ". The job runs on.");
-      traces.clear();
+      files.clear();
     }
     rest_if_not_needed();
   }
 
   void rest_if_not_needed() noexcept {
     const auto is_finished = [](const auto& entry) { return entry.second.is_finished(); };
-    if (!std::all_of(traces.begin(), traces.end(), is_finished)) return;
+    if (!std::all_of(files.begin(), files.end(), is_finished)) return;
     events::close();
     batch = {};
   }
@@ -44,19 +45,17 @@ struct Writer {
   void start(const char* path, const char* title, int64_t max_bytes, uint64_t seed) {
     write();
     // Not blocking, or a FIFO would hold the thread here.
-    const auto file =
+    const auto opened =
         OwnFile::take(open(path, O_WRONLY | O_CREAT | O_TRUNC | O_NONBLOCK | O_CLOEXEC, 0666));
-    if (!file.is_plain()) throw std::runtime_error("it is not a plain file");
-    traces.try_emplace(seed, file.descriptor(), path, title, max_bytes, seed);
+    if (!opened.is_plain()) throw std::runtime_error("it is not a plain file");
+    files.try_emplace(seed, opened.descriptor(), path, title, max_bytes, seed);
     if (!events::is_on) events::open();
-    for (int device = kCpu; device < kMaxCudaDevices; ++device) {
-      ledger_of(device).announce_if_used();
-    }
+    for_each_ledger([](Ledger& ledger) { ledger.announce_if_used(); });
   }
 
   bool stop(uint64_t seed) {
     write();
-    auto stopping = traces.extract(seed);
+    auto stopping = files.extract(seed);
     if (stopping.empty()) return true;
     rest_if_not_needed();
     stopping.mapped().finish();
@@ -72,7 +71,7 @@ struct Session {
 
 // There is a session for as long as a timeline is open, or is still being closed.
 struct Timelines {
-  std::mutex mutex;  // never held across a wait
+  Mutex<LockRank::kLeaf> mutex;  // never held across a wait
   std::set<uint64_t> seeds;
   std::shared_ptr<Session> session;
 
@@ -98,6 +97,9 @@ struct Timelines {
 };
 Timelines* timelines = new Timelines;
 
+// The files are the parent's, and its worker may be in the middle of a write.
+const ForkHandler fork_handler([] { timelines = new Timelines; });
+
 }  // namespace
 
 void start(const char* path, const char* title, int64_t max_bytes, uint64_t seed) try {
@@ -112,8 +114,8 @@ void set_title(uint64_t seed, const char* title) {
   const auto session = timelines->current();
   if (!session) return;
   session->worker.run([writer = session->writer, seed, text = std::string(title)] {
-    const auto found = writer->traces.find(seed);
-    if (found != writer->traces.end()) found->second.set_title(text);
+    const auto found = writer->files.find(seed);
+    if (found != writer->files.end()) found->second.set_title(text);
   });
 }
 
@@ -140,8 +142,5 @@ void write_now() noexcept try {
   session->worker.run([writer = session->writer] { writer->write(); });
 } catch (const std::exception&) {
 }
-
-// The files are the parent's, and its worker may be in the middle of a write.
-void after_fork_in_child() noexcept { timelines = new Timelines; }
 
 }  // namespace memwatch::timeline

@@ -15,6 +15,4 @@ bool stop(uint64_t seed) noexcept;
 // For what must not wait for the next turn. Call it outside every allocator lock.
 void write_now() noexcept;
 
-void after_fork_in_child() noexcept;
-
 }  // namespace memwatch::timeline

@@ -54,8 +54,8 @@ void widen(Uses& uses, int device, int64_t at_entry, int64_t peak) {
 
 }  // namespace
 
-Trace::Trace(int descriptor, std::string path, std::string_view title, int64_t max_bytes,
-             uint64_t seed)
+TimelineFile::TimelineFile(int descriptor, std::string path, std::string_view title,
+                           int64_t max_bytes, uint64_t seed)
     : file_(descriptor),
       path_(std::move(path)),
       max_bytes_(max_bytes),
@@ -68,11 +68,11 @@ Trace::Trace(int descriptor, std::string path, std::string_view title, int64_t m
   flush();
 }
 
-void Trace::set_title(std::string_view title) {
+void TimelineFile::set_title(std::string_view title) {
   if (!is_finished_) file_.write(out_.first_packet(title), 0);
 }
 
-void Trace::add(const events::Batch& batch) {
+void TimelineFile::add(const events::Batch& batch) {
   for (const Event& event : batch.events) {
     if (is_finished_) return;
     if (is_nearly_full()) {
@@ -113,7 +113,7 @@ void Trace::add(const events::Batch& batch) {
   flush();
 }
 
-void Trace::add_levels(const Event& event, int64_t time_ns) {
+void TimelineFile::add_levels(const Event& event, int64_t time_ns) {
   const auto [found, is_new] = devices_.try_emplace(event.device);
   Device& device = found->second;
   // The CPU has no pools.
@@ -142,7 +142,7 @@ void Trace::add_levels(const Event& event, int64_t time_ns) {
   device.values = values;
 }
 
-void Trace::add_begin(const Event& event, int64_t time_ns) {
+void TimelineFile::add_begin(const Event& event, int64_t time_ns) {
   if (event.time_ns < start_ns_) return;  // a GPU's span, read late
   const auto [found, is_new] = lanes_.try_emplace(event.track.key());
   Lane& lane = found->second;
@@ -156,7 +156,7 @@ void Trace::add_begin(const Event& event, int64_t time_ns) {
   out_.begin(lane.id, time_ns, event.label, event.phase, event.track.kind == Track::kGpu);
 }
 
-void Trace::add_end(const Event& event, int64_t time_ns) {
+void TimelineFile::add_end(const Event& event, int64_t time_ns) {
   const auto found = lanes_.find(event.track.key());
   if (found == lanes_.end() || found->second.open.empty()) return;  // it began before this trace
   Lane& lane = found->second;
@@ -177,7 +177,7 @@ void Trace::add_end(const Event& event, int64_t time_ns) {
 }
 
 // The GPU with the highest increase gets the plain names, and other devices a suffix.
-void Trace::describe_uses(Uses& uses) {
+void TimelineFile::describe_uses(Uses& uses) {
   if (devices_.empty()) return;
   if (std::all_of(uses.begin(), uses.end(), [](const Use& use) { return use.device == kCpu; })) {
     widen(uses, busiest_device_, devices_[busiest_device_].values[kAllocated], 0);
@@ -202,18 +202,18 @@ void Trace::describe_uses(Uses& uses) {
   }
 }
 
-void Trace::add_note(std::string_view name, std::string_view category, int64_t time_ns,
-                     const Perfetto::Arguments& arguments) {
+void TimelineFile::add_note(std::string_view name, std::string_view category, int64_t time_ns,
+                            const Perfetto::Arguments& arguments) {
   if (notes_ == 0) notes_ = out_.add_track("marks", 0);
   out_.instant(notes_, time_ns, name, category, arguments);
 }
 
-bool Trace::is_nearly_full() {
+bool TimelineFile::is_nearly_full() {
   const int64_t size = written_bytes_ + out_.bytes().size();
   return size + kRoomToFinish + open_spans_ * kRoomForAnEnd > max_bytes_;
 }
 
-void Trace::finish() {
+void TimelineFile::finish() {
   for (Lane* lane : std::exchange(busy_lanes_, {})) {
     for (; !lane->open.empty(); lane->open.pop_back()) out_.end(lane->id, last_time_ns_, {});
   }
@@ -221,7 +221,7 @@ void Trace::finish() {
   is_finished_ = true;
 }
 
-void Trace::flush() {
+void TimelineFile::flush() {
   const std::string_view bytes = out_.bytes();
   if (is_finished_ || bytes.empty()) return;
   if (const char* cause = file_.write(bytes, written_bytes_)) {

@@ -14,9 +14,10 @@
 
 namespace memwatch {
 
-class Trace {
+class TimelineFile {
  public:
-  Trace(int descriptor, std::string path, std::string_view title, int64_t max_bytes, uint64_t seed);
+  TimelineFile(int descriptor, std::string path, std::string_view title, int64_t max_bytes,
+               uint64_t seed);
 
   void set_title(std::string_view title);
   void add(const events::Batch& batch);

@@ -7,6 +7,7 @@
 #include <set>
 #include <thread>
 
+#include "base/locks.h"
 #include "base/python.h"
 #include "base/warning.h"
 
@@ -22,30 +23,29 @@ struct Capture {
   PoolKey pool;
   cudaStream_t stream;
   std::thread::id thread;
-  bool is_waiting = true;  // for passes to end
+  bool is_waiting = true;  // for guards to end
   bool has_begun = false;
   bool was_abandoned = false;
 };
 
-// Lock order: after the native allocator's. Only CUDA queries and filters are called under it.
 struct State {
-  std::mutex mutex;
+  Mutex<LockRank::kCaptures> mutex;  // only CUDA queries and filters are called under it
   std::vector<Route> routes;
   std::vector<Capture> captures;
   std::set<PoolKey> ended_for_torch;
+  std::atomic<int> guards{0};
+  // Lets the usual allocation, with no pool in play, go without the lock.
+  std::atomic<bool> is_quiet{true};
 };
 State& state = *new State;
-std::atomic<int> passes{0};
-// Lets the usual allocation, with no pool in play, go without the lock.
-std::atomic<bool> is_quiet{true};
 
 class Change {
  public:
   Change() : guard_(state.mutex) {}
-  ~Change() { is_quiet = state.routes.empty() && state.captures.empty(); }
+  ~Change() { state.is_quiet = state.routes.empty() && state.captures.empty(); }
 
  private:
-  const std::lock_guard<std::mutex> guard_;
+  const std::lock_guard<decltype(State::mutex)> guard_;
 };
 
 template <class Items>
@@ -66,12 +66,12 @@ bool is_under_way(Capture& capture) {
          capture.thread != std::this_thread::get_id();
 }
 
-// The holder of a Pass waits for the GPU, and may need the GIL to record history.
-void wait_for_passes() {
-  if (passes == 0) return;
+// The holder of a NoCaptureGuard waits for the GPU, and may need the GIL to record history.
+void wait_for_guards() {
+  if (state.guards == 0) return;
   void* const python = holds_the_gil() ? PyEval_SaveThread() : nullptr;
   const auto began = std::chrono::steady_clock::now();
-  for (bool has_warned = false; passes > 0;) {
+  for (bool has_warned = false; state.guards > 0;) {
     std::this_thread::sleep_for(std::chrono::microseconds(50));
     if (!has_warned && std::chrono::steady_clock::now() - began > std::chrono::seconds(10)) {
       warn("A capture is waiting for another thread to give memory back, which waits for the GPU. ",
@@ -97,7 +97,7 @@ bool begin_routing(const PoolKey& pool, const Filter& filter) {
     }
   }
   if (announces_capture) {
-    wait_for_passes();
+    wait_for_guards();
     std::lock_guard guard(state.mutex);
     for (Capture& capture : state.captures) {
       if (capture.stream == stream) capture.is_waiting = false;
@@ -129,7 +129,7 @@ bool is_routed(DeviceIndex device, cudaStream_t stream) {
   // This comes first, because the filter of a graph that failed can outlive the graph, and reads it
   // when the stream is capturing. It also covers captures that torch did not begin.
   const bool capturing = is_capturing(stream);
-  if (is_quiet) return capturing;
+  if (state.is_quiet) return capturing;
   std::lock_guard guard(state.mutex);
   if (capturing) {
     for (Capture& capture : state.captures) capture.has_begun |= capture.stream == stream;
@@ -180,16 +180,16 @@ std::vector<Finished> take_finished() {
 }
 
 // Counted before the check, so that either this sees a new capture or the capture sees this.
-Pass::Pass() : granted_(true) {
-  ++passes;
-  if (is_quiet) return;
+NoCaptureGuard::NoCaptureGuard() : granted_(true) {
+  ++state.guards;
+  if (state.is_quiet) return;
   std::lock_guard guard(state.mutex);
   granted_ = std::none_of(state.captures.begin(), state.captures.end(), is_under_way);
-  if (!granted_) --passes;
+  if (!granted_) --state.guards;
 }
 
-Pass::~Pass() {
-  if (granted_) --passes;
+NoCaptureGuard::~NoCaptureGuard() {
+  if (granted_) --state.guards;
 }
 
 }  // namespace memwatch::cuda::captures

@@ -1,6 +1,7 @@
 // Knows which allocations torch is routing to a pool, and whether a graph is being captured.
 //
-// Routing does not imply a capture: MemPool and Inductor's warm-up use it too.
+// Routing lasts from beginAllocateToPool to endAllocateToPool. It does not imply a capture: MemPool
+// and Inductor's warm-up use it too.
 #pragma once
 
 #include <functional>
@@ -13,7 +14,7 @@ namespace memwatch::cuda::captures {
 
 using Filter = std::function<bool(cudaStream_t)>;
 
-// Returns whether this routing announces a capture. If so, every Pass has ended by then.
+// Returns whether this routing announces a capture. If so, every NoCaptureGuard has ended by then.
 bool begin_routing(const PoolKey& pool, const Filter& filter);
 // Undoes that, where the native allocator has refused the routing.
 void cancel_routing(const PoolKey& pool, bool announced_capture);
@@ -34,13 +35,13 @@ struct Finished {
 };
 std::vector<Finished> take_finished();
 
-// Leave to give memory back to the driver. It is refused during a capture on any device, and a
-// capture that is about to begin waits for it to end.
-class Pass {
+// Keeps captures away while its holder makes a call that would spoil one, such as cudaFree. It is
+// refused during a capture on any device, and a capture that is about to begin waits for it.
+class NoCaptureGuard {
  public:
-  Pass();
-  Pass(const Pass&) = delete;
-  ~Pass();
+  NoCaptureGuard();
+  NoCaptureGuard(const NoCaptureGuard&) = delete;
+  ~NoCaptureGuard();
   explicit operator bool() const { return granted_; }
 
  private:

@@ -7,9 +7,9 @@
 #include <string_view>
 #include <vector>
 
+#include "allocator/cuda/call.h"
 #include "base/warning.h"
 #include "core/ledger.h"
-#include "record/publisher.h"
 
 namespace memwatch::cuda::mode {
 
@@ -19,12 +19,15 @@ c10::DeleterFnPtr native_deleter = nullptr;
 
 namespace {
 
-std::mutex& mutex = *new std::mutex;
-std::optional<bool> our_variable;
-bool torchs_variable = false;
-bool enabled = true;
-bool native_is_stuck_uncached = false;
-bool native_was_disabled = false;
+struct State {
+  Mutex<LockRank::kCachingMode> mutex;
+  std::optional<bool> our_variable;
+  bool torchs_variable = false;
+  bool enabled = true;
+  bool native_is_stuck_uncached = false;
+  bool native_was_disabled = false;
+};
+State& state = *new State;
 
 // The native allocator reads its variables once, into a static, when first asked anything that
 // depends on them. They are put back at once for child processes. Replacing a value moves nothing
@@ -35,9 +38,9 @@ void make_native_cache() {
     const char* const value = std::getenv(name);
     if (value != nullptr && std::string_view(value) == "1") set.push_back(name);
   }
-  torchs_variable = !set.empty();
+  state.torchs_variable = !set.empty();
   for (const char* name : set) setenv(name, "0", 1);
-  native_was_disabled = !native->isEnabled();
+  state.native_was_disabled = !native->isEnabled();
   native->enable(true);
   native_deleter = native->raw_deleter();
   for (const char* name : set) setenv(name, "1", 1);
@@ -61,49 +64,50 @@ bool native_refuses_to_cache() {
 
 void take_over() {
   make_native_cache();
-  enabled = !native_was_disabled;
-  native_is_stuck_uncached = native_refuses_to_cache();
-  if (native_is_stuck_uncached) {
+  state.enabled = !state.native_was_disabled;
+  state.native_is_stuck_uncached = native_refuses_to_cache();
+  if (was_uncached()) frees_need_a_call = true;
+  if (state.native_is_stuck_uncached) {
     warn("torch turned caching off before memwatch started, so older tensors are not counted and ",
          "graphs cannot be captured. ", "Set MEMWATCH=1, or call memwatch.enable() sooner.");
   }
 }
 
 Mode update() {
-  const bool direct =
-      native_is_stuck_uncached || !enabled || our_variable.value_or(torchs_variable);
+  const bool direct = state.native_is_stuck_uncached || !state.enabled ||
+                      state.our_variable.value_or(state.torchs_variable);
   if (direct) wraps_deleters = true;
-  publisher::caching_is_off = direct;
+  caching_is_off = direct;
   return current = direct ? Mode::kDirect : Mode::kCached;
 }
 
 }  // namespace
 
 [[gnu::noinline]] Mode decide() {
-  std::lock_guard guard(mutex);
+  std::lock_guard guard(state.mutex);
   if (current == Mode::kUndecided) take_over();
   return update();
 }
 
-bool was_uncached() { return native_is_stuck_uncached || native_was_disabled; }
+bool was_uncached() { return state.native_is_stuck_uncached || state.native_was_disabled; }
 
 void set_no_caching(std::optional<bool> value) {
-  std::lock_guard guard(mutex);
-  our_variable = value;
+  std::lock_guard guard(state.mutex);
+  state.our_variable = value;
   if (current != Mode::kUndecided) update();
 }
 
 void set_enabled(bool value) {
   decide();
-  std::lock_guard guard(mutex);
-  enabled = value;
+  std::lock_guard guard(state.mutex);
+  state.enabled = value;
   update();
 }
 
 bool is_enabled() {
   decide();
-  std::lock_guard guard(mutex);
-  return enabled;
+  std::lock_guard guard(state.mutex);
+  return state.enabled;
 }
 
 }  // namespace memwatch::cuda::mode

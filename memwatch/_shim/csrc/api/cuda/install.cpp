@@ -3,6 +3,7 @@
 #include <stdexcept>
 
 #include "allocator/cuda/counting/counter.h"
+#include "allocator/cuda/counting/late_start.h"
 #include "allocator/cuda/graph_pools/pools.h"
 #include "allocator/cuda/mode.h"
 #include "api/cuda/shim.h"
@@ -43,10 +44,13 @@ void install() {
   auto candidate = std::make_unique<Shim>(current);
   require_every_method_forwarded(*candidate);
   native = &current;
-  counter::start();
   if (native->initialized()) {
-    pools::adopt_existing();
+    late_start::start();
+    candidate->observe_ooms();
     mode::decide();
+  } else {
+    counter::start();
+    mode::wraps_deleters = true;
   }
   shim = candidate.release();
   // Not changeCurrentAllocator, which refuses once CUDA is in use. torch.accelerator looks the

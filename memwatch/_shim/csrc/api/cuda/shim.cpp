@@ -1,12 +1,13 @@
 #include "api/cuda/shim.h"
 
 #include <c10/cuda/CUDAFunctions.h>
-#include <c10/cuda/CUDAGuard.h>
 
 #include "allocator/cuda/captures.h"
 #include "allocator/cuda/counting/counter.h"
-#include "allocator/cuda/counting/lifetimes.h"
+#include "allocator/cuda/counting/deleter.h"
+#include "allocator/cuda/counting/pool_calls.h"
 #include "allocator/cuda/counting/sampler.h"
+#include "allocator/cuda/graph_pools/handles.h"
 #include "allocator/cuda/graph_pools/parked_stats.h"
 #include "allocator/cuda/graph_pools/pools.h"
 #include "allocator/cuda/graph_pools/retention.h"
@@ -15,54 +16,79 @@
 #include "allocator/cuda/uncached/direct.h"
 #include "allocator/cuda/uncached/direct_stats.h"
 #include "allocator/cuda/uncached/limit.h"
+#include "core/hooks.h"
 #include "core/ledger.h"
+#include "diagnostics/peak_tracker.h"
 #include "timeline/cuda/timing.h"
 
 namespace memwatch::cuda {
 namespace {
 
-[[gnu::noinline]] void note_origin(size_t size, const void* caller) {
-  if (workspaces::excuse_all()) {
-    ledger_of(c10::cuda::current_device()).with_watch([](Watch& watch) { watch.settle(); });
+Handles& handles = *new Handles;
+thread_local bool oom_was_observed = false;
+
+[[gnu::noinline]] void note_origin(const void* caller) {
+  if (ignore_workspaces()) {
+    PeakTracker::with(ledger_of(c10::cuda::current_device()),
+                      [](auto& own, auto&) { own.settle(); });
   }
-  origins::note(size);
-  origins::current.is_excused |= workspaces::are_allocated_by(caller);
+  origins::note();
+  origins::current.is_ignored |= workspaces::are_allocated_by(caller);
 }
 
 // Inlined, so that the return address is in the allocator's caller.
-[[gnu::always_inline]] inline void before_allocating(size_t size) {
-  if (origins::are_wanted.load(std::memory_order_relaxed)) {
-    note_origin(size, __builtin_return_address(0));
-  }
+[[gnu::always_inline]] inline void before_allocating() {
+  if (is_observed.load(std::memory_order_relaxed)) note_origin(__builtin_return_address(0));
 }
 
 void before_allocating_raw(size_t size) {
-  before_allocating(size);
+  before_allocating();
   if (events::is_on.load(std::memory_order_relaxed) && size != 0) {
     timing::device_last_allocated_on = c10::cuda::current_device();
   }
 }
 
+// Under throw_on_cudamalloc_oom, the native allocator calls no observer on the allocating thread.
+[[gnu::noinline]] void report_if_unobserved(size_t size) noexcept try {
+  if (std::exchange(oom_was_observed, false)) return;
+  size_t free_bytes = 0, capacity = 0;
+  C10_CUDA_CHECK(cudaMemGetInfo(&free_bytes, &capacity));
+  hooks.out_of_memory(c10::cuda::current_device(), size, free_bytes);
+} catch (const std::exception&) {
+  // The job must get torch's own error.
+}
+
+const void* address_of(const c10::DataPtr& block) { return block.get(); }
+const void* address_of(const void* block) { return block; }
+
+[[gnu::noinline]] void list(const Call& call, const void* address, size_t requested_bytes) {
+  Block block{call.size, static_cast<int64_t>(requested_bytes)};
+  block.pool = call.pool;
+  if (call.size > 0) pools::list(call.device, address, block);
+}
+
 template <class Allocate>
 [[gnu::always_inline]] inline auto from_native(size_t size, Allocate allocate) try {
-  counter::before_allocation();
-  const lifetimes::InsideNative inside;
-  return allocate();
+  Call call(Call::kAllocate, counter::device_for_allocation());
+  auto block = allocate();
+  if (counter::must_list(call)) list(call, address_of(block), size);
+  if (pools::flags.bytes_are_stale.load(std::memory_order_relaxed)) pools::reconcile();
+  return block;
 } catch (const c10::OutOfMemoryError&) {
-  counter::count_oom_if_unobserved(size);
+  report_if_unobserved(size);
   throw;
 }
 
 // With caching off, the native allocator still serves pools: addresses in a graph must not move.
 bool goes_to_the_driver(DeviceIndex device, cudaStream_t stream) {
-  lifetimes::give_back_what_is_due();
+  deleter::give_back_what_is_due();
   return !captures::is_routed(device, stream);
 }
 
 // One return, so that the block is made in place. It adds no frame: see docs/architecture.md.
 [[gnu::always_inline]] inline c10::DataPtr allocate_cached(size_t size) {
   c10::DataPtr block = from_native(size, [&] { return native->allocate(size); });
-  lifetimes::adopt(block);
+  deleter::attach_to(block);
   return block;
 }
 
@@ -70,27 +96,35 @@ bool goes_to_the_driver(DeviceIndex device, cudaStream_t stream) {
   const auto stream = c10::cuda::getCurrentCUDAStream();
   if (!goes_to_the_driver(stream.device_index(), stream)) return allocate_cached(size);
   void* const block = direct::allocate(size, stream.device_index(), stream);
-  return {block, block, lifetimes::free_block, stream.device()};
-}
-
-// For calls that name a pool but no device.
-MempoolId_t pool_on_any_device(MempoolId_t handle) {
-  if (handle == kNoPool || !native->initialized()) return handle;
-  for (DeviceIndex device = 0; device < c10::cuda::device_count(); ++device) {
-    if (const auto pool = pools::pool_of(device, handle).second; pool != handle) return pool;
-  }
-  return handle;
+  return {block, block, deleter::free_block, stream.device()};
 }
 
 }  // namespace
 
+bool ignore_workspaces() {
+  return workspaces::for_each([](const c10::DataPtr& block) {
+    PeakTracker::with(ledger_of(block.device().index()),
+                      [&](auto& tracker, auto& table) { tracker.ignore(table, block.get()); });
+  });
+}
+
+void Shim::observe_ooms() {
+  std::call_once(observing_, [this] {
+    native_.attachOutOfMemoryObserver([](int64_t device, size_t size, size_t, size_t free_bytes) {
+      oom_was_observed = true;
+      hooks.out_of_memory(device, size, free_bytes);
+    });
+  });
+}
+
 void Shim::init(int device_count) {
   native_.init(device_count);
   counter::devices_are_ready();
+  observe_ooms();
 }
 
 [[gnu::hot, gnu::flatten]] c10::DataPtr Shim::allocate(size_t size) {
-  before_allocating(size);
+  before_allocating();
   c10::DataPtr block = mode::is_direct() ? allocate_uncached(size) : allocate_cached(size);
   if (events::is_on.load(std::memory_order_relaxed) && size != 0) {
     timing::device_last_allocated_on = block.device().index();
@@ -119,13 +153,17 @@ void Shim::raw_delete(void* block) { raw_deleter()(block); }
 
 c10::DeleterFnPtr Shim::raw_deleter() const {
   mode::is_direct();
-  return mode::wraps_deleters ? lifetimes::free_block : mode::native_deleter;
+  return mode::wraps_deleters ? deleter::free_block : mode::native_deleter;
 }
 
 void Shim::recordStream(const c10::DataPtr& block, c10::cuda::CUDAStream stream) {
-  if (block.get_deleter() != lifetimes::free_block) return native_.recordStream(block, stream);
+  if (block.get_deleter() != deleter::free_block) return native_.recordStream(block, stream);
   if (direct::record_stream(block.get(), stream)) return;
-  if (pools::are_followed && is_external(stream)) retention::never_park(block.get());
+  if (pools::flags.any_exists && is_external(stream)) {
+    ledger_of(block.device().index()).with_blocks([&](BlockTable& table, BlockObserver*) {
+      if (Block* const listed = table.find(block.get())) listed->has_external_stream = true;
+    });
+  }
   // The native allocator silently ignores a block with any deleter but its own. With no context,
   // this stand-in frees nothing.
   native_.recordStream({block.get(), nullptr, mode::native_deleter, block.device()}, stream);
@@ -152,7 +190,7 @@ c10::DataPtr Shim::allocateWithAddress(size_t size, void* address) {
   mode::is_direct();
   c10::DataPtr block =
       from_native(size, [&] { return native_.allocateWithAddress(size, address); });
-  lifetimes::adopt(block);
+  deleter::attach_to(block);
   return block;
 }
 #endif
@@ -184,13 +222,13 @@ void Shim::attachOutOfMemoryObserver(caching::OutOfMemoryObserver observer) {
 }
 
 void Shim::emptyCache(MempoolId_t handle) {
-  lifetimes::catch_up();
-  native_.emptyCache(pool_on_any_device(handle));
+  pool_calls::catch_up();
+  pools::empty_cache(handles.pool_of(handle));
 }
 
 caching::DeviceStats Shim::getDeviceStats(DeviceIndex device) {
   caching::DeviceStats stats = native_.getDeviceStats(device);
-  if (pools::are_followed) parked_stats::take_from(stats, device);
+  if (pools::flags.any_exists) parked_stats::take_from(stats, device);
   direct_stats::add_to(stats, device);
   return stats;
 }
@@ -207,11 +245,11 @@ void Shim::resetPeakStats(DeviceIndex device) {
 
 caching::SnapshotInfo Shim::snapshot(MempoolId_t handle MEMWATCH_SINCE_2_11(bool include_traces)) {
   caching::SnapshotInfo info =
-      native_.snapshot(pool_on_any_device(handle) MEMWATCH_SINCE_2_11(include_traces));
-  if (pools::are_followed) parked_stats::take_from(info.segments);
+      native_.snapshot(handles.pool_of(handle) MEMWATCH_SINCE_2_11(include_traces));
+  if (pools::flags.any_exists) parked_stats::take_from(info.segments);
   for (auto& segment : info.segments) {
     MempoolId_t& pool = segment.owner_private_pool_id;
-    if (pool != kNoPool) pool = pools::handle_of(segment.device, pool);
+    if (pool != kNoPool) pool = handles.handle_of(pool);
   }
   if (handle == kNoPool) direct::append_segments(info.segments);
   return info;
@@ -219,50 +257,56 @@ caching::SnapshotInfo Shim::snapshot(MempoolId_t handle MEMWATCH_SINCE_2_11(bool
 
 void Shim::beginAllocateToPool(DeviceIndex device, MempoolId_t handle,
                                std::function<bool(cudaStream_t)> filter) {
-  const PoolKey pool = pools::pool_of(device, handle);
+  const PoolKey pool = handles.pool_of(device, handle);
   if (workspaces::holds_a_block_in(pool) || pools::is_kept_for_a_claim(pool)) {
-    pools::move_handle_on({device, handle});
+    handles.point_at_a_new_pool({device, handle});
   }
-  lifetimes::begin_routing(pools::pool_of(device, handle), std::move(filter));
+  pool_calls::begin_routing(handles.pool_of(device, handle), std::move(filter));
 }
 
 void Shim::endAllocateToPool(DeviceIndex device, MempoolId_t handle) {
-  if (origins::are_wanted) workspaces::excuse_all();  // before a reset can clear them unseen
-  lifetimes::end_routing(pools::pool_of(device, handle));
+  if (is_observed) ignore_workspaces();  // before a reset can clear them unseen
+  pool_calls::end_routing(handles.pool_of(device, handle));
 }
 
 void Shim::createOrIncrefPool(DeviceIndex device, MempoolId_t handle, PoolAllocator allocator) {
-  const PoolKey pool = pools::pool_of(device, handle);
-  native_.createOrIncrefPool(device, pool.second, std::move(allocator));
-  pools::reference_taken(pool, /*by_mem_pool=*/true);
+  pool_calls::take_reference(handles.pool_of(device, handle), std::move(allocator));
 }
 
 void Shim::releasePool(DeviceIndex device, MempoolId_t handle) {
-  lifetimes::release_reference(pools::pool_of(device, handle));
+  pool_calls::release_reference(handles.pool_of(device, handle));
 }
 
 int Shim::getPoolUseCount(DeviceIndex device, MempoolId_t handle) {
-  return native_.getPoolUseCount(device, pools::pool_of(device, handle).second);
+  return native_.getPoolUseCount(device, handles.pool_of(device, handle).second);
 }
 
 bool Shim::checkPoolLiveAllocations(DeviceIndex device, MempoolId_t handle,
                                     const std::unordered_set<void*>& expected) {
-  const PoolKey pool = pools::pool_of(device, handle);
+  const PoolKey pool = handles.pool_of(device, handle);
   retention::unpark(pool);
   return native_.checkPoolLiveAllocations(device, pool.second, expected);
 }
 
 std::shared_ptr<caching::AllocatorState> Shim::getCheckpointState(DeviceIndex device,
                                                                   MempoolId_t handle) {
-  const PoolKey pool = pools::pool_of(device, handle);
+  const PoolKey pool = handles.pool_of(device, handle);
   pools::never_release(pool);
   return native_.getCheckpointState(device, pool.second);
 }
 
 caching::CheckpointDelta Shim::setCheckpointPoolState(
     DeviceIndex device, std::shared_ptr<caching::AllocatorState> state) {
-  caching::CheckpointDelta delta = native_.setCheckpointPoolState(device, std::move(state));
-  for (c10::DataPtr& block : delta.dataptrs_allocd) lifetimes::adopt(block);
+  caching::CheckpointDelta delta = [&] {
+    const Call call(Call::kAllocate, device, Subject::kInPool);
+    return native_.setCheckpointPoolState(device, std::move(state));
+  }();
+  for (void* address : delta.ptrs_freed) {
+    if (const auto block = ledger_of(device).unlist(address))
+      pools::block_was_freed(device, *block);
+  }
+  if (!delta.dataptrs_allocd.empty()) pools::list_missing_blocks(device);
+  for (c10::DataPtr& block : delta.dataptrs_allocd) deleter::attach_to(block);
   return delta;
 }
 
@@ -270,12 +314,12 @@ caching::CheckpointDelta Shim::setCheckpointPoolState(
 void Shim::restoreExpandableSegment(DeviceIndex device, cudaStream_t stream, MempoolId_t handle,
                                     bool is_small, size_t address, size_t size, size_t page,
                                     HandleType type, const Ranges& mapped) {
-  const MempoolId_t pool = pools::pool_of(device, handle).second;
-  const c10::cuda::CUDAGuard on_device(device);  // the counter goes by the current device
-  from_native(size, [&] {
-    native_.restoreExpandableSegment(device, stream, pool, is_small, address, size, page, type,
-                                     mapped);
-  });
+  const MempoolId_t pool = handles.pool_of(device, handle).second;
+  Call call(Call::kAllocate, device);
+  if (pool != kNoPool) call.is_in(pool);
+  if (device != counter::devices.home) counter::note_device(device);
+  native_.restoreExpandableSegment(device, stream, pool, is_small, address, size, page, type,
+                                   mapped);
 }
 #endif
 

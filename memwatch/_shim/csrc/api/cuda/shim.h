@@ -11,6 +11,7 @@ class Shim final : public Forwarder {
   using Forwarder::Forwarder;
 
   void init(int device_count) override;
+  void observe_ooms();
 
   c10::DataPtr allocate(size_t size) override;
   void* raw_alloc(size_t size) override;
@@ -61,6 +62,12 @@ class Shim final : public Forwarder {
                                 bool is_small, size_t address, size_t size, size_t page,
                                 HandleType type, const Ranges& mapped) override;
 #endif
+
+ private:
+  std::once_flag observing_;
 };
+
+// Has the tests' trackers leave out torch's workspaces. Returns false if their table is locked.
+bool ignore_workspaces();
 
 }  // namespace memwatch::cuda

@@ -13,7 +13,7 @@
 #include "base/python.h"
 #include "base/threads.h"
 #include "core/ledger.h"
-#include "timeline/autograd_spans.h"
+#include "torch/autograd.h"
 
 namespace memwatch::cuda::ooms {
 namespace {
@@ -29,7 +29,7 @@ constexpr std::chrono::seconds kLongestStall(3), kLongestWait(30);
 constexpr std::chrono::milliseconds kLeastWork(30);  // more than asking for the GIL in vain takes
 
 struct State {
-  SpinLock lock;
+  SpinLock<LockRank::kLeaf> lock;
   Reporter reporter = nullptr;
   std::optional<Facts> reported, unreported;
   Clock::time_point next_report;

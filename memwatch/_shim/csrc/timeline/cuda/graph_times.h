@@ -6,6 +6,7 @@
 #include <mutex>
 #include <vector>
 
+#include "base/locks.h"
 #include "core/labels.h"
 #include "torch/cuda/native.h"
 
@@ -130,7 +131,7 @@ class Graph {
   }
 
   // Only calls that do not wait for the GPU are made under this.
-  std::mutex mutex_;
+  Mutex<LockRank::kTimedGraph> mutex_;
   std::vector<Mark> marks_;
   std::vector<size_t> open_;
   std::shared_ptr<Replay> last_;

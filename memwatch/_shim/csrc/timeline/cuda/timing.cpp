@@ -9,6 +9,7 @@
 #include <tuple>
 
 #include "allocator/cuda/captures.h"
+#include "base/fork.h"
 #include "base/threads.h"
 #include "core/ledger.h"
 #include "timeline/cuda/clock.h"
@@ -21,12 +22,10 @@ constexpr std::chrono::seconds kLongestFinish(2);
 constexpr int kMaxEvents = 1 << 15;
 constexpr events::Track kReplays{events::Track::kGpu, 0};
 
-std::atomic<int> max_depth{0};
-std::atomic<int> finishing{0};
-
-// What the job's threads share with the reader. Nothing is called under this lock but malloc.
+// What the job's threads share with the reader.
 struct Shared {
-  SpinLock lock;
+  std::atomic<int> max_depth{0};
+  SpinLock<LockRank::kLeaf> lock;
   std::map<DeviceIndex, std::vector<cudaEvent_t>> spare;
   int event_count = 0;
   std::vector<Point> recorded;
@@ -37,18 +36,28 @@ struct Shared {
 Shared* shared = new Shared;
 
 struct Reader {
-  std::timed_mutex mutex;
+  std::atomic<int> finishing{0};
+  std::atomic<size_t> still_unread{0};
+  std::atomic<uint64_t> turns{0};
+  TimedMutex<LockRank::kGpuTimeReader> mutex;
   std::map<DeviceIndex, Clock> clocks;
   bool is_halted = false;
 };
 Reader* reader = new Reader;
 
+// The child has no reader's thread, and cannot use CUDA if its parent has.
+const ForkHandler fork_handler([] {
+  const int depth = std::exchange(shared, new Shared)->max_depth;
+  shared->max_depth = native != nullptr && native->initialized() ? 0 : depth;
+  reader = new Reader;
+});
+
 // Returns how many points are still unread.
 size_t read_once() {
   // Asking about an event spoils a capture on any thread, unless this thread's mode is relaxed. The
-  // pass also keeps the questions away from torch's captures altogether.
-  const captures::Pass pass;
-  if (!pass || reader->is_halted) return 1;
+  // guard also keeps the questions away from torch's captures altogether.
+  const captures::NoCaptureGuard no_capture;
+  if (!no_capture || reader->is_halted) return 1;
   std::vector<Point> recorded;
   std::vector<std::shared_ptr<Graph>> forgotten;
   {
@@ -62,7 +71,7 @@ size_t read_once() {
     std::vector<cudaEvent_t> spent;
     c10::cuda::set_device(device, /*force=*/true);  // or a new thread would open a context on GPU 0
     const RelaxedCapture relaxed;
-    clock.read(spent, /*hold_nothing=*/finishing > 0);
+    clock.read(spent, /*hold_nothing=*/reader->finishing > 0);
     unread += clock.unread();
     std::lock_guard guard(shared->lock);
     shared->spare[device].insert(shared->spare[device].end(), spent.begin(), spent.end());
@@ -79,21 +88,18 @@ size_t read_once() {
   return unread;
 }
 
-std::atomic<size_t> still_unread{0};
-std::atomic<uint64_t> turns{0};
-
 void keep_reading() noexcept {
   for (;;) {
-    for (int ms = 0; ms < kReadEvery.count() && (ms == 0 || finishing == 0); ms += 10) {
+    for (int ms = 0; ms < kReadEvery.count() && (ms == 0 || reader->finishing == 0); ms += 10) {
       std::this_thread::sleep_for(std::chrono::milliseconds(10));
     }
     std::lock_guard turn(reader->mutex);
     try {
-      still_unread = read_once();
+      reader->still_unread = read_once();
     } catch (const std::exception&) {
-      still_unread = 0;  // the context is broken, and the job will hear of it by itself
+      reader->still_unread = 0;  // the context is broken, and the job will hear of it by itself
     }
-    ++turns;
+    ++reader->turns;
     std::lock_guard guard(shared->lock);
     if (!(shared->has_reader = events::is_on && !reader->is_halted)) return;
   }
@@ -182,7 +188,9 @@ std::shared_ptr<Graph> graph_of(uint64_t capture) {
   return found == shared->graphs.end() ? nullptr : found->second;
 }
 
-bool is_timing() { return events::is_on && max_depth > 0 && native && native->initialized(); }
+bool is_timing() {
+  return events::is_on && shared->max_depth > 0 && native && native->initialized();
+}
 
 // Setting a device can open a context, also where it is only being set back.
 class OnDevice {
@@ -204,13 +212,13 @@ thread_local Launch launch;
 
 }  // namespace
 
-void set_depth(int depth) { max_depth = depth; }
+void set_depth(int depth) { shared->max_depth = depth; }
 
 OneInstant::OneInstant() noexcept { instant.is_open = true; }
 OneInstant::~OneInstant() { instant = {}; }
 
 Stamp begin(events::Track track, Label label, Phase phase, int depth) noexcept try {
-  if (depth > max_depth.load(std::memory_order_relaxed) || !is_timing()) return {};
+  if (depth > shared->max_depth.load(std::memory_order_relaxed) || !is_timing()) return {};
   // A model need not be on the current device. Autograd does set it.
   const bool follows_tensors = phase != Phase::kBackward && device_last_allocated_on >= 0;
   const DeviceIndex device =
@@ -294,9 +302,9 @@ void replay_begins(uint64_t id) noexcept try {
   const bool is_timed = is_timing() && ledger_of(device).is_used() && capture_on(stream) == 0;
   if (launch.graph) {
     if (is_timed) launch.replay = std::make_shared<Replay>();
-    const captures::Pass pass;
+    const captures::NoCaptureGuard no_capture;
     const RelaxedCapture relaxed;
-    launch.graph->replay_begins(launch.replay, static_cast<bool>(pass));
+    launch.graph->replay_begins(launch.replay, static_cast<bool>(no_capture));
   }
   if (!is_timed) return;
   const Edge edge{true, kGraphReplay, Phase::kGraph, events::now_ns()};
@@ -334,23 +342,16 @@ void finish() noexcept {
     return shared->has_reader;
   };
   const auto deadline = std::chrono::steady_clock::now() + kLongestFinish;
-  const uint64_t whole_turn = turns + 2;
-  ++finishing;
-  while (has_reader() && (turns < whole_turn || still_unread > 0)) {
+  const uint64_t whole_turn = reader->turns + 2;
+  ++reader->finishing;
+  while (has_reader() && (reader->turns < whole_turn || reader->still_unread > 0)) {
     if (std::chrono::steady_clock::now() > deadline) {
-      events::count_dropped(still_unread);
+      events::count_dropped(reader->still_unread);
       break;
     }
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
-  --finishing;
-}
-
-// The reader's thread is gone, and may have held either lock.
-void after_fork_in_child() noexcept {
-  shared = new Shared;
-  reader = new Reader;
-  if (native != nullptr && native->initialized()) max_depth = 0;
+  --reader->finishing;
 }
 
 }  // namespace memwatch::cuda::timing

@@ -54,6 +54,4 @@ void replay_ends() noexcept;
 // Reads what is left, and waits a little for a GPU that has not got that far.
 void finish() noexcept;
 
-void after_fork_in_child() noexcept;
-
 }  // namespace memwatch::cuda::timing

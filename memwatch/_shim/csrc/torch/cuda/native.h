@@ -1,18 +1,15 @@
-// What all of the CUDA files share: the allocator behind the shim, and a few small terms.
+// torch's own caching allocator, called native here, and a few terms that the CUDA files share.
 #pragma once
 
+#include <c10/cuda/CUDAAllocatorConfig.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 
 #include <memory>
 #include <utility>
 #include <vector>
 
-// For the last parameter or argument of a method that gained it in torch 2.11.
-#if MEMWATCH_TORCH >= 211
-#define MEMWATCH_SINCE_2_11(...) , __VA_ARGS__
-#else
-#define MEMWATCH_SINCE_2_11(...)
-#endif
+#include "core/blocks.h"
+#include "torch/versions.h"
 
 namespace memwatch::cuda {
 
@@ -32,7 +29,26 @@ inline caching::CUDAAllocator* native = nullptr;
 
 // One pool id can be in use on several devices.
 using PoolKey = std::pair<DeviceIndex, MempoolId_t>;
-constexpr MempoolId_t kNoPool{0, 0};
+static_assert(std::is_same_v<MempoolId_t, PoolId>);
+
+constexpr std::string_view kAllocatedGauge = "pytorch.CUDACachingAllocator.allocated_bytes";
+constexpr std::string_view kReservedGauge = "pytorch.CUDACachingAllocator.reserved_bytes";
+
+// torch keeps separate figures for large and small blocks.
+inline bool is_large(size_t size) { return size > (1 << 20); }
+inline auto stat_type_of(size_t size) {
+  using c10::CachingAllocator::StatType;
+  return is_large(size) ? StatType::LARGE_POOL : StatType::SMALL_POOL;
+}
+
+// What an expandable segment of large blocks is mapped in.
+inline size_t large_page_bytes() {
+#if MEMWATCH_TORCH >= 211
+  return c10::CachingAllocator::AcceleratorAllocatorConfig::large_segment_size();
+#else
+  return size_t{20} << 20;
+#endif
+}
 
 inline std::vector<caching::SegmentInfo> native_segments() {
   return native->snapshot(kNoPool MEMWATCH_SINCE_2_11(/*include_traces=*/false)).segments;

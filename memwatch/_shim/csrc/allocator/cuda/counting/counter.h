@@ -1,37 +1,45 @@
-// Feeds the ledgers from torch's caching allocator.
-//
-// The allocator reports its exact totals to two gauges at every change, under the device's lock,
-// but does not say which device changed. Its trace does, at a third of an allocation's cost. Most
-// processes use one GPU, so the trace is attached only when a second one comes into play.
+// Feeds the ledgers from torch's caching allocator, which reports its exact totals to two gauges at
+// every change, under the device's lock. The thread's Call says what each report is about.
 #pragma once
 
+#include <c10/cuda/CUDAFunctions.h>
+
 #include <atomic>
-#include <cstddef>
+
+#include "allocator/cuda/call.h"
+#include "core/accounts.h"
 
 namespace memwatch::cuda::counter {
 
-// Call once. Throws, with a message for the user, if it cannot count.
+// Call once, before CUDA is in use. Throws, with a message for the user, if it cannot count.
 void start();
-
 // Call after the native allocator's init().
 void devices_are_ready();
 
-// Only the trace says which block a total has changed by, which charging needs.
-void need_addresses();
+struct Devices {
+  std::atomic<DeviceIndex> count{0};  // in view
+  std::atomic<bool> several_are_used{false};
+  // The first to be used. A block that no ledger lists is on this one.
+  std::atomic<DeviceIndex> home{Call::kAnyDevice};
+};
+inline Devices devices;
 
-// Call outside every allocator lock.
-void count_oom(int device, size_t size, size_t free_bytes);
+void note_device(DeviceIndex device) noexcept;
 
-// Call for each OOM that the native allocator throws. Under throw_on_cudamalloc_oom it calls no
-// observer on the allocating thread.
-void count_oom_if_unobserved(size_t size) noexcept;
+inline DeviceIndex device_for_allocation() noexcept {
+  DeviceIndex device = 0;
+  if (devices.count.load(std::memory_order_relaxed) > 1 &&
+      c10::cuda::GetDevice(&device) == cudaSuccess &&
+      device != devices.home.load(std::memory_order_relaxed)) {
+    note_device(device);
+  }
+  return device;
+}
 
-extern std::atomic<bool> device_matters;
-void note_current_device();
-
-// Call outside the native allocator's locks, before anything that may allocate from it.
-inline void before_allocation() {
-  if (device_matters.load(std::memory_order_acquire)) note_current_device();
+inline bool must_list(const Call& call) noexcept {
+  constexpr auto relaxed = std::memory_order_relaxed;
+  return call.subject == Subject::kInPool || call.device != devices.home.load(relaxed) ||
+         is_charging.load(relaxed) || is_observed.load(relaxed);
 }
 
 }  // namespace memwatch::cuda::counter

@@ -19,7 +19,4 @@ void sample_now() noexcept;
 // Resets the native allocator's counters without losing or repeating a retry.
 void reset_accumulated(DeviceIndex device);
 
-void before_fork() noexcept;
-void after_fork(bool in_child) noexcept;
-
 }  // namespace memwatch::cuda::sampler

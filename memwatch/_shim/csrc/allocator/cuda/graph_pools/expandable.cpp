@@ -8,12 +8,7 @@ namespace {
 // The most unmappings that a mapped range can still take, in whatever order its blocks die: one for
 // each free stretch that covers a page now, and one for each block, but never more than its pages.
 int64_t most_unmappings(const caching::SegmentInfo& range) {
-#if MEMWATCH_TORCH >= 211
-  const size_t large = c10::CachingAllocator::AcceleratorAllocatorConfig::large_segment_size();
-#else
-  const size_t large = size_t{20} << 20;
-#endif
-  const size_t page = range.is_large ? large : size_t{2} << 20;
+  const size_t page = range.is_large ? large_page_bytes() : size_t{2} << 20;
   int64_t count = 0;
   size_t free_from = 0;
   size_t offset = 0;
@@ -32,7 +27,7 @@ int64_t most_unmappings(const caching::SegmentInfo& range) {
 
 }  // namespace
 
-bool Account::allows_release(const PoolKey& pool, int64_t live_blocks) {
+bool MappingCount::allows_release(const PoolKey& pool, int64_t live_blocks) {
   if (is_safe_ || live_blocks == 0) return true;
   // A snapshot walks every block of the job, so it is not taken for each tensor that dies.
   if (live_blocks > live_blocks_when_refused_ / 2) return false;
@@ -47,7 +42,7 @@ bool Account::allows_release(const PoolKey& pool, int64_t live_blocks) {
   return is_safe_ = needed <= balance_;
 }
 
-void Account::keep_verdict_of(const Account& copy) {
+void MappingCount::keep_verdict_of(const MappingCount& copy) {
   is_safe_ = copy.is_safe_;
   live_blocks_when_refused_ = copy.live_blocks_when_refused_;
 }

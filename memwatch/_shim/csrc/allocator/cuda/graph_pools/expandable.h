@@ -5,6 +5,7 @@
 // destroys the pool under that block. A partial release must never bring that about.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <limits>
 
@@ -12,15 +13,17 @@
 
 namespace memwatch::cuda::expandable {
 
-class Account {
+class MappingCount {
  public:
   void mapped() { ++balance_; }
-  void unmapped() { --balance_; }
+  void unmapped() { balance_ -= balance_ > 0; }
+  // After unmappings that were not counted, only one more is sure to be allowed.
+  void lost_count() { balance_ = std::min<int64_t>(balance_, 1); }
   bool is_in_use() const { return balance_ > 0; }
 
   // Reads the native allocator's snapshot, so call it on a copy, outside every lock.
   bool allows_release(const PoolKey& pool, int64_t live_blocks);
-  void keep_verdict_of(const Account& copy);
+  void keep_verdict_of(const MappingCount& copy);
 
  private:
   int64_t balance_ = 0;

@@ -4,9 +4,10 @@
 #include <atomic>
 #include <limits>
 #include <map>
-#include <mutex>
 #include <optional>
 #include <thread>
+
+#include "base/locks.h"
 
 namespace memwatch::cuda::graphs {
 namespace {
@@ -21,9 +22,8 @@ struct Graph {
   std::thread::id going_on{};  // the thread whose next release of the pool is this graph's
 };
 
-// No lock is taken under this one.
 struct Living {
-  std::mutex mutex;
+  Mutex<LockRank::kGraphs> mutex;
   std::multimap<Tick, Graph> by_end;
   std::atomic<Tick> clock{0};
 };

@@ -6,7 +6,6 @@
 #include <set>
 
 #include "allocator/cuda/graph_pools/retention.h"
-#include "allocator/cuda/uncached/direct_stats.h"
 #include "core/ledger.h"
 
 namespace memwatch::cuda::parked_stats {
@@ -22,9 +21,7 @@ void take_from(caching::DeviceStats& stats, DeviceIndex device) {
     stat.freed += amount;
   };
   for (const auto& block : *parked) {
-    const bool is_large = direct_stats::is_large(block.requested_bytes);
-    for (const auto type :
-         {StatType::AGGREGATE, is_large ? StatType::LARGE_POOL : StatType::SMALL_POOL}) {
+    for (const auto type : {StatType::AGGREGATE, stat_type_of(block.requested_bytes)}) {
       take(stats.allocation[static_cast<size_t>(type)], 1);
       take(stats.allocated_bytes[static_cast<size_t>(type)], block.size);
     }

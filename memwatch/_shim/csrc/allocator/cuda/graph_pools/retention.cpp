@@ -1,25 +1,14 @@
 #include "allocator/cuda/graph_pools/retention.h"
 
-#include <c10/util/ScopeExit.h>
-
 #include <algorithm>
-#include <atomic>
 #include <map>
 #include <mutex>
-#include <unordered_map>
 
+#include "allocator/cuda/call.h"
 #include "allocator/cuda/mode.h"
-#include "core/ledger.h"
 
 namespace memwatch::cuda::retention {
 namespace {
-
-struct Block {
-  Origin origin;
-  size_t requested_bytes;
-  size_t size = 0;
-  bool may_be_parked = true;
-};
 
 struct Claim {
   std::optional<std::pair<graphs::Tick, graphs::Tick>> life;
@@ -51,40 +40,14 @@ struct Pool {
   }
 };
 
-// Lock order: after the registry of pools and the known workspaces, and before a ledger's.
 struct State {
-  std::mutex mutex;
-  std::unordered_map<void*, Block> blocks;
+  Mutex<LockRank::kRetention> mutex;
   std::map<PoolKey, Pool> pools;
   bool has_parked = false;
 };
 State& state = *new State;
-thread_local void* awaits_its_size = nullptr;
-thread_local bool this_thread_is_unparking = false;
 
-// With no `launch`, the claim is that of the graphs captured in the block's life.
-bool claim(void* address, std::optional<Launch> launch, bool may_park) {
-  std::lock_guard guard(state.mutex);
-  const auto node = state.blocks.extract(address);
-  if (!node) return false;
-  const Block& block = node.mapped();
-  const auto found = state.pools.find(block.origin.pool);
-  if (found == state.pools.end()) return false;
-  auto& [key, pool] = *found;
-  const Claim claim = launch ? Claim{std::nullopt, *launch}
-                             : Claim{std::pair(block.origin.born, graphs::now()), {}};
-  if (!claim.stands(key)) return false;
-  if (!may_park || !pool.parks() || (!block.may_be_parked && pool.sweeps == 0)) {
-    pool.add(claim);
-    return false;
-  }
-  pool.parked.push_back({{address, block.size, block.requested_bytes}, claim});
-  state.has_parked = true;
-  Ledger& ledger = ledger_of(key.first);
-  ledger.add_direct(-static_cast<int64_t>(block.size), 0, address);
-  ledger.add_pool_request(Owner::kGraph, -static_cast<int64_t>(block.requested_bytes));
-  return true;
-}
+Claim claim_of_graphs(const Block& block) { return {std::pair(block.born, graphs::now()), {}}; }
 
 // Drops the claims that have expired, lets `change` alter the pool, and then hands over the parked
 // blocks that have no claim, or all of them if `change` returns true.
@@ -108,54 +71,11 @@ void settle(const PoolKey& key, Change change) {
       blocks.push_back(parked.block.address);
     }
   }
-  this_thread_is_unparking = true;
-  const auto done = c10::make_scope_exit([] { this_thread_is_unparking = false; });
+  const Call call(Call::kFree, key.first, Subject::kCountedEarlier);
   for (void* block : blocks) mode::native_deleter(block);
 }
 
-template <class Change>
-void with_block(void* address, Change change) {
-  std::lock_guard guard(state.mutex);
-  if (const auto found = state.blocks.find(address); found != state.blocks.end()) {
-    change(found->second);
-  }
-}
-
 }  // namespace
-
-ThreadSerial this_thread() noexcept {
-  static std::atomic<ThreadSerial> last{0};
-  thread_local const ThreadSerial serial = ++last;
-  return serial;
-}
-
-void allocated(const PoolKey& pool, void* block, size_t requested_bytes) {
-  std::lock_guard guard(state.mutex);
-  state.blocks.insert_or_assign(block,
-                                Block{{pool, this_thread(), graphs::now()}, requested_bytes});
-  awaits_its_size = block;
-}
-
-// The block is still known only if its free has bypassed the shim's deleter.
-void freed(void* block) { claim(block, std::nullopt, /*may_park=*/false); }
-
-void allocated_bytes_changed(int64_t change) {
-  if (void* const address = std::exchange(awaits_its_size, nullptr)) {
-    with_block(address, [&](Block& block) { block.size = change; });
-  }
-}
-
-bool is_unparking() noexcept { return this_thread_is_unparking; }
-
-std::optional<Origin> origin_of(void* address) {
-  std::optional<Origin> origin;
-  with_block(address, [&](const Block& block) { origin = block.origin; });
-  return origin;
-}
-
-void never_park(void* address) {
-  with_block(address, [](Block& block) { block.may_be_parked = false; });
-}
 
 void track(const PoolKey& pool) {
   std::lock_guard guard(state.mutex);
@@ -172,10 +92,33 @@ void leave_to_torch(const PoolKey& pool) {
   forget(pool);
 }
 
-bool park(void* block) { return claim(block, std::nullopt, /*may_park=*/true); }
+bool park(const PoolKey& key, void* address, const Block& block, std::optional<Launch> launch) {
+  std::lock_guard guard(state.mutex);
+  const auto found = state.pools.find(key);
+  const Claim claim = launch ? Claim{std::nullopt, *launch} : claim_of_graphs(block);
+  if (found == state.pools.end() || !claim.stands(key)) return false;
+  Pool& pool = found->second;
+  // Later, it might be too late for torch to record an event on a stream of the job's own.
+  if (!pool.parks() || (block.has_external_stream && pool.sweeps == 0)) {
+    pool.add(claim);
+    return false;
+  }
+  pool.parked.push_back({{address, block.size, block.requested_bytes}, claim});
+  state.has_parked = true;
+  ledger_of(key.first).count_free_early(block.size);
+  return true;
+}
 
-bool park_workspace(void* block, Launch launch) {
-  return claim(block, std::move(launch), /*may_park=*/true);
+void claim(const PoolKey& key, const Block& block) {
+  std::lock_guard guard(state.mutex);
+  const auto found = state.pools.find(key);
+  if (found != state.pools.end()) found->second.add(claim_of_graphs(block));
+}
+
+size_t parked_in(const PoolKey& key) {
+  std::lock_guard guard(state.mutex);
+  const auto found = state.pools.find(key);
+  return found == state.pools.end() ? 0 : found->second.parked.size();
 }
 
 void unpark(const PoolKey& key) {
@@ -199,20 +142,20 @@ void routing_has_ended(const PoolKey& key) {
   });
 }
 
-Sweep::Sweep(const PoolKey& key) : pool_(key) {
-  settle(key, [&](Pool& pool) {
-    ++pool.sweeps;
-    is_safe_ = pool.claims.empty();
+Sweep::Sweep(const PoolKey& key) : pool(key) {
+  settle(key, [&](Pool& own) {
+    ++own.sweeps;
+    is_safe = own.claims.empty();
     return false;
   });
 }
 
 // While one sweep is under way, another must not hand over what is parked.
 Sweep::~Sweep() try {
-  settle(pool_, [](Pool& pool) {
-    pool.was_swept = true;
-    pool.sweeps = std::max(0, pool.sweeps - 1);
-    return pool.sweeps == 0;
+  settle(pool, [](Pool& own) {
+    own.was_swept = true;
+    own.sweeps = std::max(0, own.sweeps - 1);
+    return own.sweeps == 0;
   });
 } catch (const std::exception&) {
   return;  // CUDA has failed already, and the job hears of that from torch

@@ -18,54 +18,31 @@ namespace memwatch::cuda::retention {
 // A claim on a block besides those of graphs. It stands until it expires.
 using Launch = std::weak_ptr<const void>;
 
-// Not the kernel's id, which a later thread can have too.
-using ThreadSerial = uint64_t;
-ThreadSerial this_thread() noexcept;
-
-struct Origin {
-  PoolKey pool;
-  ThreadSerial thread;
-  graphs::Tick born;
-};
-
-// From the native allocator's trace, for a block of any pool.
-void allocated(const PoolKey& pool, void* block, size_t requested_bytes);
-void freed(void* block);
-// From its gauge, which reports each block's true size straight after the trace.
-void allocated_bytes_changed(int64_t change);
-// Whether the free that the native allocator is reporting was counted when its block was parked.
-bool is_unparking() noexcept;
-
-std::optional<Origin> origin_of(void* block);
-// It would be too late to record an event on a stream that the job may destroy at any time.
-void never_park(void* block);
-
 // Only a pool that the shim will release has claims.
 void track(const PoolKey& pool);
 void forget(const PoolKey& pool);
 // Forgets it, and hands over what is parked.
 void leave_to_torch(const PoolKey& pool);
 
-// Call before the native allocator is told of a free. Returns true if it must not be told.
-bool park(void* block);
-// The same for a cuBLAS workspace, whose graphs are known and have gone.
-bool park_workspace(void* block, Launch launch);
+// Call before the native allocator is told of a free. Returns true if it must not be told. A cuBLAS
+// workspace, whose graphs are known and have gone, comes with a `launch`.
+bool park(const PoolKey& pool, void* address, const Block& block, std::optional<Launch> launch);
+// For a free that the native allocator has heard of already.
+void claim(const PoolKey& pool, const Block& block);
+size_t parked_in(const PoolKey& pool);
 void unpark(const PoolKey& pool);
 
 void routing_begins(const PoolKey& pool);
 void routing_has_ended(const PoolKey& pool);
 
 // Surrounds an attempt to release a dead pool, and says whether that is safe.
-class Sweep {
- public:
-  explicit Sweep(const PoolKey& pool);
+struct Sweep {
+  explicit Sweep(const PoolKey& key);
   Sweep(const Sweep&) = delete;
   ~Sweep();
-  explicit operator bool() const { return is_safe_; }
 
- private:
-  const PoolKey pool_;
-  bool is_safe_ = true;
+  const PoolKey pool;
+  bool is_safe = true;
 };
 
 // The pools that had a claim on them when they were last looked at.
@@ -73,8 +50,8 @@ std::vector<PoolKey> claimed_pools();
 
 struct ParkedBlock {
   void* address;
-  size_t size;
-  size_t requested_bytes;
+  int64_t size;
+  int64_t requested_bytes;
 };
 // Nothing if no block has ever been parked.
 std::optional<std::vector<ParkedBlock>> parked_on(DeviceIndex device);

@@ -12,6 +12,7 @@
 #include <shared_mutex>
 
 #include "allocator/cuda/mode.h"
+#include "base/threads.h"
 #include "core/ledger.h"
 #include "torch/cuda/workspace_tables.h"
 
@@ -23,22 +24,22 @@ struct Workspace {
   DeviceIndex device;
   void* handle;
   cudaStream_t stream;
-  std::optional<retention::Origin> home;  // if it was allocated in a pool
+  std::optional<Block> home;  // as it is listed, if it is in a pool
   bool home_is_dead = false;
   bool is_held_back = false;
   std::set<PoolKey> users{};           // live pools with a graph that may use it
   std::set<PoolKey> possible_users{};  // pools with a capture under way
   retention::Launch launch{};
 
-  bool is_in(const PoolKey& pool) const { return home && home->pool == pool; }
-  bool is_this_threads() const { return home && home->thread == retention::this_thread(); }
+  bool is_in(const PoolKey& pool) const { return home && PoolKey{device, home->pool} == pool; }
+  bool is_this_threads() const { return home && home->thread == threads::serial(); }
   bool is_used() const { return !users.empty() || !possible_users.empty(); }
 
   // Its own pool's memory stays for as long as that pool's graphs do. Inductor counts on the block
   // being free then, and checks.
   bool is_used_outside_its_home() const {
     const auto has_other = [&](const std::set<PoolKey>& pools) {
-      return pools.size() > (home && !home_is_dead ? pools.count(home->pool) : 0);
+      return pools.size() > (home && !home_is_dead ? pools.count({device, home->pool}) : 0);
     };
     return has_other(users) || has_other(possible_users);
   }
@@ -46,21 +47,20 @@ struct Workspace {
 
 // A matmul that may have fetched a workspace before that left torch's table.
 struct Launch {
-  retention::ThreadSerial thread;
+  uint32_t thread;
   void* handle;
   graphs::Tick since;
 };
 
-// Lock order: torch's workspace table, then this, then the one for retention.
 struct Known {
-  std::mutex mutex;
+  Mutex<LockRank::kWorkspaces> mutex;
   std::map<void*, Workspace> by_address;
   std::list<std::shared_ptr<const Launch>> launches;
   std::set<cudaStream_t> lasting_streams;
-  std::set<PoolKey> examined;  // captures that have been through capture_is_ending()
+  std::set<PoolKey> examined;    // captures that have been through capture_is_ending()
+  std::atomic<bool> any{false};  // lets most frees go without the lock
 };
 Known& known = *new Known;
-std::atomic<bool> any_known{false};
 
 template <class Visit>
 void for_each_of_torchs_tables(Visit visit) {
@@ -95,9 +95,12 @@ void discover(DeviceIndex device, OnNew on_new) {
           block.get_deleter() == mode::native_deleter || known.by_address.count(block.get())) {
         continue;
       }
-      const auto home = retention::origin_of(block.get());
+      const auto home = ledger_of(device).with_blocks([&](BlockTable& table, BlockObserver*) {
+        const Block* const listed = table.find(block.get());
+        return listed && listed->pool != kNoPool ? std::optional(*listed) : std::nullopt;
+      });
       on_new(known.by_address[block.get()] = {device, handle, stream, home});
-      any_known = true;
+      known.any = true;
       // Whichever thread has the handle now has gone on to another matmul.
       end_launches([&](const Launch& launch) {
         return home && launch.handle == handle && launch.since < home->born;
@@ -155,11 +158,11 @@ void capture_has_ended(const PoolKey& pool) {
 
 void this_thread_is_in_no_matmul() {
   std::lock_guard guard(known.mutex);
-  end_launches([](const Launch& launch) { return launch.thread == retention::this_thread(); });
+  end_launches([](const Launch& launch) { return launch.thread == threads::serial(); });
 }
 
 bool take_over(void* block) noexcept {
-  if (!any_known.load(std::memory_order_relaxed)) return false;
+  if (!known.any.load(std::memory_order_relaxed)) return false;
   std::lock_guard guard(known.mutex);
   const auto found = known.by_address.find(block);
   if (found == known.by_address.end()) return false;
@@ -180,16 +183,12 @@ bool holds_a_block_in(const PoolKey& pool) {
   return false;
 }
 
-bool excuse_all() {
+bool for_each(const std::function<void(c10::DataPtr&)>& visit) {
   for (const Table& table : torchs_tables()) {
     const std::shared_lock guard(table.mutex, std::try_to_lock);
     if (!guard) return false;
     for (auto& [key, entry] : table.entries) {
-      const c10::DataPtr& block = block_of(entry);
-      if (block)
-        ledger_of(block.device().index()).with_watch([&](Watch& watch) {
-          watch.excuse(block.get());
-        });
+      if (c10::DataPtr& block = block_of(entry)) visit(block);
     }
   }
   return true;
@@ -217,7 +216,7 @@ void pool_has_died(const PoolKey& pool) {
 }
 
 void evict_unused() {
-  if (!any_known || !kMayRemoveEntries) return;
+  if (!known.any || !kMayRemoveEntries) return;
   for_each_of_torchs_tables([](auto& entries) {
     for (auto entry = entries.begin(); entry != entries.end();) {
       c10::DataPtr& block = block_of(entry->second);
@@ -236,7 +235,7 @@ void evict_unused() {
 
 std::vector<Unused> take_unused() {
   std::vector<Unused> unused;
-  if (!any_known) return unused;
+  if (!known.any) return unused;
   std::lock_guard guard(known.mutex);
   for (auto each = known.by_address.begin(); each != known.by_address.end();) {
     if (each->second.is_held_back && !each->second.is_used_outside_its_home()) {
@@ -246,7 +245,7 @@ std::vector<Unused> take_unused() {
       ++each;
     }
   }
-  any_known = !known.by_address.empty();
+  known.any = !known.by_address.empty();
   return unused;
 }
 

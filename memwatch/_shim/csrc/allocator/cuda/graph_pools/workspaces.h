@@ -36,9 +36,8 @@ void this_thread_is_in_no_matmul();
 bool take_over(void* block) noexcept;
 bool holds_a_block_in(const PoolKey& pool);
 
-// Tells the watches of tests that these blocks are no test's. Returns false if torch's table is
-// locked, perhaps by this very thread.
-bool excuse_all();
+// Visits each workspace in torch's table. Returns false if that is locked, perhaps by this thread.
+bool for_each(const std::function<void(c10::DataPtr&)>& visit);
 // From 2.15, a workspace lasts for one matmul and is in no table. Only the code that asks for the
 // block tells it from a tensor.
 bool are_allocated_by(const void* return_address);

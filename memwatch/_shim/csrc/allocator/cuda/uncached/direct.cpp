@@ -9,6 +9,7 @@
 #include <mutex>
 
 #include "allocator/cuda/captures.h"
+#include "allocator/cuda/graph_pools/pools.h"
 #include "allocator/cuda/uncached/direct_stats.h"
 #include "allocator/cuda/uncached/limit.h"
 #include "core/ledger.h"
@@ -16,7 +17,7 @@
 namespace memwatch::cuda::direct {
 namespace {
 
-struct Block {
+struct Allocation {
   size_t size;
   DeviceIndex device;
   cudaStream_t stream;
@@ -24,15 +25,14 @@ struct Block {
   std::vector<DeviceIndex> other_devices;
 };
 
-// Nothing is called under this lock but malloc.
 struct Table {
-  SpinLock lock;
-  ska::flat_hash_map<const void*, Block> live;
-  std::vector<std::pair<void*, Block>> deferred;
+  SpinLock<LockRank::kDirectBlocks> lock;
+  ska::flat_hash_map<const void*, Allocation> live;
+  std::vector<std::pair<void*, Allocation>> deferred;
+  std::atomic<size_t> live_count{0};
+  std::atomic<bool> any_deferred{false};
 };
 Table& table = *new Table;
-std::atomic<size_t> live_count{0};
-std::atomic<bool> any_deferred{false};
 
 void tell_profiler(void* address, int64_t change, DeviceIndex device) {
   if (!c10::memoryProfilingEnabled()) return;
@@ -42,11 +42,12 @@ void tell_profiler(void* address, int64_t change, DeviceIndex device) {
 }
 
 void* try_allocate(size_t size, DeviceIndex device) {
-  const limit::Claim claim(device, size);
-  if (!claim) return nullptr;
-  const captures::Pass pass;  // cheaper than changing the thread's mode, when there is no capture
+  const limit::Reservation room(device, size);
+  if (!room) return nullptr;
+  const captures::NoCaptureGuard
+      no_capture;  // cheaper than changing the thread's mode, when there is no capture
   std::optional<RelaxedCapture> relaxed;
-  if (!pass) relaxed.emplace();
+  if (!no_capture) relaxed.emplace();
   void* address = nullptr;
   const cudaError_t error = cudaMalloc(&address, size);
   if (error == cudaErrorMemoryAllocation) {
@@ -64,12 +65,12 @@ void make_room(DeviceIndex device) {
   auto* const callbacks = c10::FreeCudaMemoryCallbacksRegistry();
   for (const auto& name : callbacks->Keys()) callbacks->Create(name)->Execute();
   finish_deferred_frees();
-  if (const captures::Pass pass; pass) native->emptyCache(kNoPool);
+  if (const captures::NoCaptureGuard no_capture; no_capture) pools::empty_cache(kNoPool);
 }
 
 // A deleter cannot throw. An error here means that the context is broken or gone, and the job
 // learns that from its next CUDA call.
-void give_back(void* address, const Block& block) noexcept {
+void give_back(void* address, const Allocation& block) noexcept {
   try {
     for (const DeviceIndex device : block.other_devices) {
       const c10::cuda::CUDAGuard guard(device);
@@ -87,23 +88,23 @@ void give_back(void* address, const Block& block) noexcept {
   limit::share_with_native(block.device);
 }
 
-std::optional<Block> take(void* address) {
-  if (!has_live_blocks()) return std::nullopt;
+std::optional<Allocation> take(void* address) {
+  if (table.live_count == 0) return std::nullopt;
   std::lock_guard guard(table.lock);
   const auto found = table.live.find(address);
   if (found == table.live.end()) return std::nullopt;
-  Block block = std::move(found->second);
+  Allocation block = std::move(found->second);
   table.live.erase(found);
-  live_count.store(table.live.size(), std::memory_order_relaxed);
+  table.live_count.store(table.live.size(), std::memory_order_relaxed);
   return block;
 }
 
-caching::SegmentInfo segment_of(const void* address, const Block& block, bool is_live) {
+caching::SegmentInfo segment_of(const void* address, const Allocation& block, bool is_live) {
   caching::SegmentInfo segment;
   segment.device = block.device;
   segment.address = reinterpret_cast<size_t>(address);
   segment.stream = block.stream;
-  segment.is_large = direct_stats::is_large(block.size);
+  segment.is_large = is_large(block.size);
   segment.total_size = segment.active_size = segment.requested_size = block.size;
   segment.allocated_size = is_live ? block.size : 0;
   auto& only = segment.blocks.emplace_back();
@@ -117,6 +118,7 @@ caching::SegmentInfo segment_of(const void* address, const Block& block, bool is
 
 void* allocate(size_t size, DeviceIndex device, cudaStream_t stream) {
   if (size == 0) return nullptr;
+  frees_need_a_call = true;
   void* address = try_allocate(size, device);
   if (address == nullptr) {
     make_room(device);
@@ -125,8 +127,8 @@ void* allocate(size_t size, DeviceIndex device, cudaStream_t stream) {
   if (address == nullptr) limit::throw_out_of_memory(device, size);
   {
     std::lock_guard guard(table.lock);
-    table.live.emplace(address, Block{size, device, stream, {}});
-    live_count.store(table.live.size(), std::memory_order_relaxed);
+    table.live.emplace(address, Allocation{size, device, stream, {}});
+    table.live_count.store(table.live.size(), std::memory_order_relaxed);
   }
   tell_profiler(address, size, device);
   if (const auto* sanitizer = c10::impl::GPUTrace::get_trace()) {
@@ -136,35 +138,34 @@ void* allocate(size_t size, DeviceIndex device, cudaStream_t stream) {
 }
 
 bool free(void* address) noexcept {
-  std::optional<Block> block = take(address);
+  std::optional<Allocation> block = take(address);
   if (!block) return false;
   if (const auto* sanitizer = c10::impl::GPUTrace::get_trace()) {
     (*sanitizer)->trace_gpu_memory_deallocation(c10::kCUDA, reinterpret_cast<uintptr_t>(address));
   }
   direct_stats::freed(block->device, block->size, address);
-  if (const captures::Pass pass; pass) {
+  if (const captures::NoCaptureGuard no_capture; no_capture) {
     give_back(address, *block);
   } else {
     std::lock_guard guard(table.lock);
     table.deferred.emplace_back(address, *block);
-    any_deferred = true;
+    table.any_deferred = true;
   }
   tell_profiler(address, -static_cast<int64_t>(block->size), block->device);
   return true;
 }
 
-bool has_live_blocks() noexcept { return live_count.load(std::memory_order_relaxed) != 0; }
-bool has_deferred_frees() noexcept { return any_deferred.load(std::memory_order_relaxed); }
+bool has_deferred_frees() noexcept { return table.any_deferred.load(std::memory_order_relaxed); }
 
 void finish_deferred_frees() noexcept {
   if (!has_deferred_frees()) return;
-  const captures::Pass pass;
-  if (!pass) return;
-  std::vector<std::pair<void*, Block>> due;
+  const captures::NoCaptureGuard no_capture;
+  if (!no_capture) return;
+  std::vector<std::pair<void*, Allocation>> due;
   {
     std::lock_guard guard(table.lock);
     due.swap(table.deferred);
-    any_deferred = false;
+    table.any_deferred = false;
   }
   for (const auto& [address, block] : due) give_back(address, block);
 }
@@ -176,7 +177,7 @@ std::optional<size_t> size_of(const void* address) {
 }
 
 bool record_stream(const void* address, c10::cuda::CUDAStream stream) {
-  if (!has_live_blocks()) return false;
+  if (table.live_count == 0) return false;
   std::lock_guard guard(table.lock);
   const auto found = table.live.find(address);
   if (found == table.live.end()) return false;

@@ -23,8 +23,7 @@ struct Tally {
 
   template <void (Stat::*direction)(size_t)>
   void change(size_t size) {
-    const StatType pool = is_large(size) ? StatType::LARGE_POOL : StatType::SMALL_POOL;
-    for (const size_t type : {kAll, static_cast<size_t>(pool)}) {
+    for (const size_t type : {kAll, static_cast<size_t>(stat_type_of(size))}) {
       (count[type].*direction)(1);
       (bytes[type].*direction)(size);
     }
@@ -43,9 +42,11 @@ struct Tallies {
   int64_t ooms = 0;
 };
 
-// Lock order: this, then a ledger's.
-SpinLock tallies_lock;
-auto& tallies = *new std::map<DeviceIndex, Tallies>;
+struct State {
+  SpinLock<LockRank::kDirectStats> lock;
+  std::map<DeviceIndex, Tallies> tallies;
+};
+State& state = *new State;
 
 // The two sources may have peaked at different times, so the sum of the peaks could be too high.
 void add(StatArray& total, const StatArray& part) {
@@ -64,45 +65,45 @@ void raise_peak(StatArray& stats, int64_t peak) {
 }  // namespace
 
 void allocated(DeviceIndex device, size_t size, const void* block) {
-  std::lock_guard guard(tallies_lock);
-  Tallies& ours = tallies[device];
+  std::lock_guard guard(state.lock);
+  Tallies& ours = state.tallies[device];
   ours.in_use.change<&Stat::increase>(size);
   ours.held.change<&Stat::increase>(size);
-  ledger_of(device).add_direct(size, size, block);
+  ledger_of(device).allocate_direct(block, size);
 }
 
 void freed(DeviceIndex device, size_t size, const void* block) {
-  std::lock_guard guard(tallies_lock);
-  tallies[device].in_use.change<&Stat::decrease>(size);
-  ledger_of(device).add_direct(-static_cast<int64_t>(size), 0, block);
+  std::lock_guard guard(state.lock);
+  state.tallies[device].in_use.change<&Stat::decrease>(size);
+  ledger_of(device).free_direct(block, /*stays_reserved=*/true);
 }
 
 void given_back(DeviceIndex device, size_t size) {
-  std::lock_guard guard(tallies_lock);
-  tallies[device].held.change<&Stat::decrease>(size);
-  ledger_of(device).add_direct(0, -static_cast<int64_t>(size), nullptr);
+  std::lock_guard guard(state.lock);
+  state.tallies[device].held.change<&Stat::decrease>(size);
+  ledger_of(device).unreserve(size);
 }
 
 void retried(DeviceIndex device) {
-  std::lock_guard guard(tallies_lock);
-  ++tallies[device].retries;
+  std::lock_guard guard(state.lock);
+  ++state.tallies[device].retries;
   ledger_of(device).count_retries(1);
 }
 
 void ran_out(DeviceIndex device) {
-  std::lock_guard guard(tallies_lock);
-  ++tallies[device].ooms;
+  std::lock_guard guard(state.lock);
+  ++state.tallies[device].ooms;
 }
 
 int64_t reserved_bytes(DeviceIndex device) {
-  std::lock_guard guard(tallies_lock);
-  return tallies[device].held.bytes[kAll].current;
+  std::lock_guard guard(state.lock);
+  return state.tallies[device].held.bytes[kAll].current;
 }
 
 void add_to(DeviceStats& stats, DeviceIndex device) {
-  std::lock_guard guard(tallies_lock);
-  const auto found = tallies.find(device);
-  if (found == tallies.end()) return;
+  std::lock_guard guard(state.lock);
+  const auto found = state.tallies.find(device);
+  if (found == state.tallies.end()) return;
   const Tallies& ours = found->second;
   add(stats.allocation, ours.in_use.count);
   add(stats.allocated_bytes, ours.in_use.bytes);
@@ -123,17 +124,17 @@ void add_to(DeviceStats& stats, DeviceIndex device) {
 }
 
 void reset_peaks(DeviceIndex device) {
-  std::lock_guard guard(tallies_lock);
+  std::lock_guard guard(state.lock);
   ledger_of(device).restart_window(kTorchWindow);
-  if (const auto found = tallies.find(device); found != tallies.end()) {
+  if (const auto found = state.tallies.find(device); found != state.tallies.end()) {
     found->second.in_use.reset(&Stat::reset_peak);
     found->second.held.reset(&Stat::reset_peak);
   }
 }
 
 void reset_accumulated(DeviceIndex device) {
-  std::lock_guard guard(tallies_lock);
-  if (const auto found = tallies.find(device); found != tallies.end()) {
+  std::lock_guard guard(state.lock);
+  if (const auto found = state.tallies.find(device); found != state.tallies.end()) {
     found->second.in_use.reset(&Stat::reset_accumulated);
     found->second.held.reset(&Stat::reset_accumulated);
     found->second.retries = found->second.ooms = 0;

@@ -5,9 +5,6 @@
 
 namespace memwatch::cuda::direct_stats {
 
-// torch keeps separate figures for blocks above this size.
-inline bool is_large(size_t size) { return size > (1 << 20); }
-
 // A block is allocated, then freed by the job, then given back to the driver.
 void allocated(DeviceIndex device, size_t size, const void* block);
 void freed(DeviceIndex device, size_t size, const void* block);

@@ -7,8 +7,8 @@
 #include <mutex>
 #include <vector>
 
-#include "allocator/cuda/counting/counter.h"
 #include "allocator/cuda/uncached/direct_stats.h"
+#include "core/hooks.h"
 #include "core/ledger.h"
 
 namespace memwatch::cuda::limit {
@@ -19,37 +19,36 @@ struct Limit {
   std::atomic<bool> is_shared{false};
   double fraction = 1;
   size_t capacity = 0;
-  size_t claimed = 0;
+  size_t reserved = 0;
 
   size_t bytes() const { return static_cast<size_t>(fraction * static_cast<double>(capacity)); }
 };
 
-// Lock order: this, then that of the direct statistics. The native fraction takes no lock.
-std::mutex& limits_mutex = *new std::mutex;
-Limit* const limits = new Limit[kMaxCudaDevices];
-auto& observers = *new std::vector<caching::OutOfMemoryObserver>;
+struct State {
+  Mutex<LockRank::kMemoryFraction> mutex;  // torch's own fraction has no lock
+  Limit limits[kMaxCudaDevices];
+  std::vector<caching::OutOfMemoryObserver> observers;
+};
+State& state = *new State;
 
-// torch 2.9 makes a device current to get or set its fraction, leaves it so, and asks the driver.
-// A job that made no such call must not find its tensors going to another GPU.
-struct Unnoticed {
-#if MEMWATCH_TORCH < 210
-  explicit Unnoticed(DeviceIndex device) : on_device(device) {}
-  const RelaxedCapture relaxed;
-  const c10::cuda::CUDAGuard on_device;
-#else
-  explicit Unnoticed(DeviceIndex) {}
-#endif
+// For a call that the job did not make, after which its tensors must not go to another GPU.
+struct WithoutSideEffects {
+  explicit WithoutSideEffects(DeviceIndex device) {
+    if (kFractionSetsTheDevice) relaxed.emplace(), on_device.emplace(device);
+  }
+  std::optional<RelaxedCapture> relaxed;
+  std::optional<c10::cuda::CUDAGuard> on_device;
 };
 
 void update_native_share(DeviceIndex device) {
-  const Unnoticed unnoticed(device);
-  const Limit& limit = limits[device];
+  const WithoutSideEffects guarded(device);
+  const Limit& limit = state.limits[device];
   const double taken = static_cast<double>(direct_stats::reserved_bytes(device)) / limit.capacity;
   native->setMemoryFraction(std::max(0.0, limit.fraction - taken), device);
 }
 
 void begin_sharing(DeviceIndex device) {
-  Limit& limit = limits[device];
+  Limit& limit = state.limits[device];
   if (limit.capacity == 0) {
     cudaDeviceProp properties;
     C10_CUDA_CHECK(cudaGetDeviceProperties(&properties, device));
@@ -62,20 +61,20 @@ void begin_sharing(DeviceIndex device) {
 }  // namespace
 
 double fraction(DeviceIndex device) {
-  std::lock_guard guard(limits_mutex);
+  std::lock_guard guard(state.mutex);
   const double native_fraction = native->getMemoryFraction(device);  // which checks the device
-  return limits[device].is_shared ? limits[device].fraction : native_fraction;
+  return state.limits[device].is_shared ? state.limits[device].fraction : native_fraction;
 }
 
 double peek_at_fraction(DeviceIndex device) {
-  const Unnoticed unnoticed(device);
+  const WithoutSideEffects guarded(device);
   return fraction(device);
 }
 
 void set_fraction(DeviceIndex device, double fraction) {
-  std::lock_guard guard(limits_mutex);
+  std::lock_guard guard(state.mutex);
   native->setMemoryFraction(fraction, device);
-  limits[device].is_shared = false;
+  state.limits[device].is_shared = false;
   if (fraction < 1 && direct_stats::reserved_bytes(device) > 0) {
     begin_sharing(device);
     update_native_share(device);
@@ -83,36 +82,36 @@ void set_fraction(DeviceIndex device, double fraction) {
 }
 
 void share_with_native(DeviceIndex device) noexcept try {
-  if (!limits[device].is_shared) return;
-  std::lock_guard guard(limits_mutex);
-  if (limits[device].is_shared) update_native_share(device);
+  if (!state.limits[device].is_shared) return;
+  std::lock_guard guard(state.mutex);
+  if (state.limits[device].is_shared) update_native_share(device);
 } catch (const std::exception&) {
   // CUDA has failed or is shutting down, so nothing more will be allocated.
 }
 
-Claim::Claim(DeviceIndex device, size_t size) : device_(device) {
-  Limit& limit = limits[device];
+Reservation::Reservation(DeviceIndex device, size_t size) : device_(device) {
+  Limit& limit = state.limits[device];
   // Asked each time, because the fraction can also come from torch's configuration.
   if (!limit.is_shared && native->getMemoryFraction(device) >= 1) return;
-  std::lock_guard guard(limits_mutex);
+  std::lock_guard guard(state.mutex);
   if (!limit.is_shared) begin_sharing(device);
-  const size_t taken = ledger_of(device).read(kLifetimeWindow).reserved_bytes + limit.claimed;
+  const size_t taken = ledger_of(device).read(kLifetimeWindow).reserved_bytes + limit.reserved;
   granted_ = taken <= limit.bytes() && size <= limit.bytes() - taken;
-  if (granted_) limit.claimed += size_ = size;
+  if (granted_) limit.reserved += size_ = size;
 }
 
-Claim::~Claim() {
+Reservation::~Reservation() {
   if (size_ == 0) return;
   {
-    std::lock_guard guard(limits_mutex);
-    limits[device_].claimed -= size_;
+    std::lock_guard guard(state.mutex);
+    state.limits[device_].reserved -= size_;
   }
   share_with_native(device_);
 }
 
 void add_observer(caching::OutOfMemoryObserver observer) {
-  std::lock_guard guard(limits_mutex);
-  observers.push_back(std::move(observer));
+  std::lock_guard guard(state.mutex);
+  state.observers.push_back(std::move(observer));
 }
 
 void throw_out_of_memory(DeviceIndex device, size_t size) {
@@ -120,14 +119,14 @@ void throw_out_of_memory(DeviceIndex device, size_t size) {
   size_t free_bytes = 0;
   size_t capacity = 0;
   C10_CUDA_CHECK(cudaMemGetInfo(&free_bytes, &capacity));
-  std::unique_lock guard(limits_mutex);
-  const bool is_limited = limits[device].is_shared;
-  const size_t allowed = is_limited ? limits[device].bytes() : capacity;
-  const auto to_call = observers;
+  std::unique_lock guard(state.mutex);
+  const bool is_limited = state.limits[device].is_shared;
+  const size_t allowed = is_limited ? state.limits[device].bytes() : capacity;
+  const auto to_call = state.observers;
   guard.unlock();  // an observer may take the GIL
 
   direct_stats::ran_out(device);
-  counter::count_oom(device, size, free_bytes);
+  hooks.out_of_memory(device, size, free_bytes);
   const Figures now = ledger_of(device).read(kLifetimeWindow);
   c10::reportOutOfMemoryToProfiler(size, now.allocated_bytes, now.reserved_bytes,
                                    {c10::kCUDA, device});

@@ -14,11 +14,11 @@ void set_fraction(DeviceIndex device, double fraction);
 void share_with_native(DeviceIndex device) noexcept;
 
 // Room under the limit, kept from other threads while the driver is asked for it.
-class Claim {
+class Reservation {
  public:
-  Claim(DeviceIndex device, size_t size);
-  Claim(const Claim&) = delete;
-  ~Claim();
+  Reservation(DeviceIndex device, size_t size);
+  Reservation(const Reservation&) = delete;
+  ~Reservation();
   explicit operator bool() const { return granted_; }
 
  private:

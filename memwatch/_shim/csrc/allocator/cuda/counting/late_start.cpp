@@ -1,0 +1,122 @@
+#include "allocator/cuda/counting/late_start.h"
+
+#include "allocator/cuda/counting/counter.h"
+#include "allocator/cuda/graph_pools/pools.h"
+#include "allocator/cuda/graph_pools/retention.h"
+#include "torch/gauges.h"
+
+namespace memwatch::cuda::late_start {
+namespace {
+
+struct State {
+  Mutex<LockRank::kTraceAttachment> mutex;
+  bool has_started = false;
+  bool is_tracing = false;
+  // While the trace is being attached, a total can reach a ledger by both ways, which does no harm.
+  std::atomic<bool> reports_are_of_device_0{false};
+};
+State& state = *new State;
+
+// A report and its trace entry come from one thread, under one hold of the device's lock. The entry
+// comes first for ALLOC and SEGMENT_FREE, and otherwise the report does.
+struct Pending {
+  DeviceIndex allocating_on = Call::kAnyDevice, releasing_on = Call::kAnyDevice;
+  const void* address = nullptr;
+  Block block;
+  int64_t allocated = 0, reserved = 0;
+};
+thread_local Pending pending;
+
+void on_allocated_bytes(int64_t bytes) noexcept {
+  Pending& own = pending;
+  own.allocated = bytes;
+  if (const auto device = std::exchange(own.allocating_on, Call::kAnyDevice); device >= 0) {
+    own.block.size = ledger_of(device).set_cached_allocated(bytes, subject_of(own.block));
+    if (own.block.pool != kNoPool || is_charging || is_observed) {
+      pools::list(device, own.address, own.block);
+    }
+  } else if (state.reports_are_of_device_0) {
+    ledger_of(0).set_cached_allocated(bytes, Subject::kUnlisted);
+  }
+}
+
+void on_reserved_bytes(int64_t bytes) noexcept {
+  pending.reserved = bytes;
+  const auto device = std::exchange(pending.releasing_on, Call::kAnyDevice);
+  if (device >= 0 || state.reports_are_of_device_0) {
+    ledger_of(std::max<int>(device, 0)).set_cached_reserved(bytes);
+  }
+}
+
+// The shim's deleter has unlisted the block, unless the free went round it.
+Subject subject_of_free(DeviceIndex device, void* address) {
+  if (const Call* const call = Call::innermost(); call && call->kind == Call::kFree) {
+    return call->subject;
+  }
+  const auto block = ledger_of(device).unlist(address);
+  if (block && block->pool != kNoPool) {
+    retention::claim({device, block->pool}, *block);
+    pools::block_was_freed(device, *block);
+  }
+  return subject_of(block);
+}
+
+void on_trace(const TraceEntry& entry) noexcept {
+  const DeviceIndex device = entry.device_;
+  void* const address = reinterpret_cast<void*>(entry.addr_);
+  const auto size = static_cast<int64_t>(entry.size_);
+  const bool is_mapping =
+      entry.action_ == TraceEntry::SEGMENT_MAP || entry.action_ == TraceEntry::SEGMENT_UNMAP;
+  const bool grows =
+      entry.action_ == TraceEntry::SEGMENT_MAP || entry.action_ == TraceEntry::SEGMENT_ALLOC;
+  if (entry.action_ == TraceEntry::ALLOC) {
+    Pending& own = pending;
+    own.allocating_on = device, own.address = address;
+    own.block.requested_bytes = size, own.block.pool = entry.mempool_;
+  } else if (entry.action_ == TraceEntry::FREE_REQUESTED) {
+    ledger_of(device).set_cached_allocated(pending.allocated, subject_of_free(device, address));
+  } else if (entry.action_ == TraceEntry::SEGMENT_FREE) {
+    pending.releasing_on = device;
+    pools::resize({device, entry.mempool_}, -size, false);
+  } else if (is_mapping || grows) {
+    ledger_of(device).set_cached_reserved(pending.reserved);
+    pools::resize({device, entry.mempool_}, grows ? size : -size, is_mapping);
+  }
+}
+
+void wait_for_allocations_under_way() {
+  for (int device = 0; device < c10::cuda::device_count(); ++device) native->getDeviceStats(device);
+}
+
+}  // namespace
+
+void start() {
+  gauges::listen(kAllocatedGauge, gauges::calling<on_allocated_bytes>(),
+                 wait_for_allocations_under_way);
+  gauges::listen(kReservedGauge, gauges::calling<on_reserved_bytes>(),
+                 wait_for_allocations_under_way);
+  state.has_started = true;
+  counter::devices.count = c10::cuda::device_count();
+  counter::devices.home = 0;
+  state.reports_are_of_device_0 = c10::cuda::device_count() == 1;
+  if (!state.reports_are_of_device_0 || is_charging || is_observed) need_trace();
+  for (int device = 0; device < c10::cuda::device_count(); ++device) {
+    const auto stats = native->getDeviceStats(device);
+    const auto& allocated = stats.allocated_bytes[0];
+    ledger_of(device).begin_at({allocated.current, stats.reserved_bytes[0].current},
+                               allocated.peak);
+  }
+  const auto segments = native_segments();
+  const auto is_in_a_pool = [](const auto& each) { return each.owner_private_pool_id != kNoPool; };
+  if (std::any_of(segments.begin(), segments.end(), is_in_a_pool)) need_trace();
+  pools::adopt(segments);
+}
+
+void need_trace() {
+  std::lock_guard guard(state.mutex);
+  if (!state.has_started || std::exchange(state.is_tracing, true)) return;
+  native->attachAllocatorTraceTracker(on_trace);
+  state.reports_are_of_device_0 = false;
+}
+
+}  // namespace memwatch::cuda::late_start
