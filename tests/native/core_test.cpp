@@ -1,0 +1,140 @@
+// Unit tests of csrc/base and csrc/core, which need no torch. The argument names the test to run.
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <cassert>
+#include <map>
+#include <string>
+#include <thread>
+
+#include "core/accounts.h"
+#include "core/events.cpp"
+#include "core/labels.cpp"
+#include "core/ledger.cpp"
+
+using namespace memwatch;
+
+static const void* at(uintptr_t address) { return reinterpret_cast<const void*>(address); }
+static Ledger& ledger = ledger_of(0);
+
+static void each_window_has_its_own_peak() {
+  ledger.set_cached_allocated(900, Subject::kUnlisted);
+  ledger.set_cached_allocated(100, Subject::kUnlisted);
+  Figures at_start;
+  const WindowId window = ledger.open_window(at_start);
+  assert(ledger.set_cached_allocated(400, Subject::kUnlisted) == 300);
+  ledger.set_cached_allocated(0, Subject::kUnlisted);
+  assert(at_start.allocated_bytes == 100);
+  assert(ledger.close_window(window).peak_allocated_bytes == 400);
+  assert(ledger.read(window).peak_allocated_bytes == kUnknown);
+  assert(ledger.read(kLifetimeWindow).peak_allocated_bytes == 900);
+  assert(ledger.read(kLifetimeWindow).allocations == 2);
+}
+
+static void a_free_that_is_counted_early_is_counted_once() {
+  ledger.set_cached_allocated(500, Subject::kInPool);
+  ledger.count_free_early(200);
+  ledger.set_cached_allocated(600, Subject::kUnlisted);
+  ledger.set_cached_allocated(400, Subject::kCountedEarlier);
+  Figures figures;
+  Details details;
+  std::vector<Balance> balances;
+  assert(ledger.end_tick(figures, details, balances).peak_outside_pools == 100);
+  assert(figures.allocated_bytes == 400 && figures.peak_allocated_bytes == 500);
+}
+
+static void balances_add_up_to_what_is_allocated() {
+  ledger.allocate_direct(at(1), 10);
+  is_charging = true;
+  current_account.account = 7;
+  for (uintptr_t address = 2; address < 102; ++address) ledger.allocate_direct(at(address), 20);
+  for (uintptr_t address = 2; address < 52; ++address) ledger.free_direct(at(address), false);
+  ledger.allocate_direct(at(101), 5);  // whose last block was freed unseen
+  std::vector<Balance> balances;
+  assert(ledger.read(kLifetimeWindow, balances).allocated_bytes == 995);
+  assert(balances.size() == 2 && balances[0].account == 7 && balances[0].bytes == 985);
+  assert(balances[1].account == kNoAccount && balances[1].bytes == 10);
+}
+
+static void an_observer_sees_each_free_once() {
+  static std::vector<int64_t> sizes;
+  struct Observer : BlockObserver {
+    void allocated(Block& block) override { block.place = 3; }
+    void freed(const Block& block) override { sizes.push_back(block.size); }
+  };
+  ledger.set_cached_allocated(100, Subject::kUnlisted);
+  ledger.set_observer(std::make_unique<Observer>());
+  assert(ledger.list(at(1), {60, 50}) && !ledger.list(at(1), {1, 1}));
+  const auto block = ledger.unlist(at(1));
+  assert(block->place == 3 && !ledger.lists_any());
+  ledger.set_cached_allocated(40, subject_of(block));
+  ledger.set_cached_allocated(0, subject_of(ledger.unlist(at(2))));
+  assert((sizes == std::vector<int64_t>{60, 40}));
+}
+
+static void floors_keep_the_lowest_level_of_each_stretch() {
+  Floors floors;
+  for (int64_t level = 1; level <= 32; ++level) floors.add(level);
+  Floors::Table table;
+  floors.fill(table);
+  assert(table[0][31] == -1 && table[0][32] == 1 && table[0][63] == 32);
+  assert(table[1][61] == -1 && table[1][62] == 1 && table[1][63] == 17);
+}
+
+static void a_full_queue_loses_no_spike() {
+  events::open();
+  for (int i = 0; i < 300'000; ++i) events::add_levels(0, {i == 299'000 ? 9 : 1, 0, 0});
+  events::Batch batch;
+  events::take(batch);
+  assert(batch.dropped > 0 && batch.events.back().amounts.allocated == 1);
+  assert(batch.events[batch.events.size() - 2].amounts.allocated == 9);
+}
+
+static void labels_are_shared_until_the_table_is_full() {
+  const Label first = labels::intern("layer", false);
+  for (int i = 0; i < 60'000; ++i) labels::intern(std::to_string(i), true);
+  assert(labels::intern("layer", true) == first && labels::text_of(first) == "layer");
+  assert(labels::intern("one more scope", true) == kOthers);
+  assert(labels::intern("one more module", false) != kOthers);
+}
+
+static int status_of_child(void (*work)()) {
+  if (fork() == 0) alarm(20), work(), _exit(0);
+  int status = -1;
+  wait(&status);
+  return status;
+}
+
+static void a_forked_child_finds_no_lock_held() {
+  std::thread([] {
+    for (;;) ledger.allocate_direct(at(1), 1), labels::intern("busy", false);
+  }).detach();
+  for (int i = 0; i < 100; ++i) {
+    assert(status_of_child([] { ledger.read(kLifetimeWindow), labels::text_of(0); }) == 0);
+  }
+}
+
+static void taking_locks_out_of_order_aborts() {
+  static Mutex<LockRank::kPools> outer;
+  static SpinLock<LockRank::kLedger> inner;
+  assert(status_of_child([] { outer.lock(), inner.lock(); }) == 0);
+  assert(WTERMSIG(status_of_child([] { inner.lock(), outer.lock(); })) == SIGABRT);
+}
+
+#define CASE(name) {#name, name}
+
+int main(int, char** arguments) {
+  const std::map<std::string, void (*)()> cases{
+      CASE(each_window_has_its_own_peak),
+      CASE(a_free_that_is_counted_early_is_counted_once),
+      CASE(balances_add_up_to_what_is_allocated),
+      CASE(an_observer_sees_each_free_once),
+      CASE(floors_keep_the_lowest_level_of_each_stretch),
+      CASE(a_full_queue_loses_no_spike),
+      CASE(labels_are_shared_until_the_table_is_full),
+      CASE(a_forked_child_finds_no_lock_held),
+      CASE(taking_locks_out_of_order_aborts),
+  };
+  cases.at(arguments[1])();
+  _exit(0);
+}
