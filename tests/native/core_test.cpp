@@ -33,7 +33,7 @@ static void each_window_has_its_own_peak() {
 
 static void a_free_that_is_counted_early_is_counted_once() {
   ledger.set_cached_allocated(500, Subject::kInPool);
-  ledger.count_free_early(200);
+  ledger.count_free_early({200});
   ledger.set_cached_allocated(600, Subject::kUnlisted);
   ledger.set_cached_allocated(400, Subject::kCountedEarlier);
   Figures figures;
@@ -66,7 +66,7 @@ static void an_observer_sees_each_free_once() {
   ledger.set_observer(std::make_unique<Observer>());
   assert(ledger.list(at(1), {60, 50}) && !ledger.list(at(1), {1, 1}));
   const auto block = ledger.unlist(at(1));
-  assert(block->place == 3 && !ledger.lists_any());
+  assert(block->place == 3 && !ledger.lists(at(1)));
   ledger.set_cached_allocated(40, subject_of(block));
   ledger.set_cached_allocated(0, subject_of(ledger.unlist(at(2))));
   assert((sizes == std::vector<int64_t>{60, 40}));

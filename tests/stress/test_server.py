@@ -37,4 +37,5 @@ def test_memory_stays_flat_and_the_figures_right(cuda):
     allocated, reserved, in_pools = zip(*levels[2:], strict=True)
     assert len(set(allocated)) == len(set(in_pools)) == 1
     assert max(reserved) - reserved[0] <= 4 * MiB  # torch's cache takes a while to settle
-    assert now.graph_pool_released_bytes >= len(levels) * now.graph_pool_bytes
+    # An evicted graph's output waits for the graphs that were captured after it.
+    assert now.graph_pool_released_bytes >= (len(levels) - 1) * now.graph_pool_bytes

@@ -46,7 +46,7 @@ MEMWATCH_EXPORT const char* memwatch_origin_text(uint32_t place) noexcept {
 MEMWATCH_EXPORT const char* memwatch_start_tracking(bool with_lines) noexcept {
   return message_of_failure([&] {
 #ifdef MEMWATCH_CUDA
-    cuda::frees_need_a_call = true;
+    cuda::frees_are_checked = true;
     cuda::late_start::need_trace();
 #endif
     for_each_ledger([](Ledger& ledger) { ledger.set_observer(std::make_unique<PeakTracker>()); });

@@ -1,6 +1,5 @@
 // What the library exports for spans, charges and timelines. See memwatch/_shim/tracing.py.
 #include <algorithm>
-#include <cstring>
 
 #include "api/exporting.h"
 #include "api/hooks.h"

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <vector>
 
 #include "core/labels.h"
 
@@ -31,5 +32,34 @@ struct CurrentAccount {
   }
 };
 inline thread_local CurrentAccount current_account;
+
+struct Balance {
+  Account account;
+  int64_t bytes;
+};
+
+// What each account holds on one device. Its ledger's lock guards it.
+class Balances {
+ public:
+  [[gnu::noinline]] void add(Account account, int64_t bytes) noexcept try {
+    if (account >= totals_.size()) totals_.resize(account + 1);
+    totals_[account] += bytes;
+  } catch (const std::bad_alloc&) {
+  }
+
+  // They add up to `allocated_bytes`, since what is charged to nobody else goes to kNoAccount.
+  std::vector<Balance> read(int64_t allocated_bytes) const {
+    std::vector<Balance> result;
+    for (Account account = 0; account < totals_.size(); ++account) {
+      if (totals_[account] != 0) result.push_back({account, totals_[account]});
+      allocated_bytes -= totals_[account];
+    }
+    if (allocated_bytes != 0) result.push_back({kNoAccount, allocated_bytes});
+    return result;
+  }
+
+ private:
+  std::vector<int64_t> totals_;
+};
 
 }  // namespace memwatch

@@ -8,7 +8,6 @@
 #include <optional>
 #include <unordered_map>
 #include <utility>
-#include <vector>
 
 #include "core/labels.h"
 
@@ -35,11 +34,6 @@ struct Block {
   int64_t serial = 0;
 };
 
-struct Balance {
-  Account account;
-  int64_t bytes;
-};
-
 class BlockTable {
  public:
   size_t size() const noexcept { return blocks_.size(); }
@@ -50,11 +44,9 @@ class BlockTable {
 
   // The address must not be listed. Throws, and changes nothing, if the host is out of memory.
   Block& add(const void* address, const Block& block) {
-    if (block.account >= totals_.size()) totals_.resize(block.account + 1);
     auto node = spare_count_ > 0 ? std::move(spares_[--spare_count_]) : Map::node_type();
     if (node) node.key() = address;
     Block& listed = node ? blocks_.insert(std::move(node)).position->second : blocks_[address];
-    totals_[block.account] += block.size;
     return listed = block;
   }
 
@@ -62,7 +54,6 @@ class BlockTable {
     auto node = blocks_.extract(address);
     if (!node) return std::nullopt;
     const Block block = node.mapped();
-    totals_[block.account] -= block.size;
     if (spare_count_ < spares_.size()) spares_[spare_count_++] = std::move(node);
     return block;
   }
@@ -70,24 +61,12 @@ class BlockTable {
   auto begin() const noexcept { return blocks_.begin(); }
   auto end() const noexcept { return blocks_.end(); }
 
-  // They add up to `allocated_bytes`, since what is charged to nobody else goes to kNoAccount.
-  std::vector<Balance> balances(int64_t allocated_bytes) const {
-    std::vector<Balance> result;
-    for (Account account = kNoAccount + 1; account < totals_.size(); ++account) {
-      if (totals_[account] != 0) result.push_back({account, totals_[account]});
-      allocated_bytes -= totals_[account];
-    }
-    if (allocated_bytes != 0) result.push_back({kNoAccount, allocated_bytes});
-    return result;
-  }
-
  private:
   using Map = std::unordered_map<const void*, Block>;
 
   Map blocks_;
   std::array<Map::node_type, 32> spares_;  // which save most allocations a malloc of their own
   size_t spare_count_ = 0;
-  std::vector<int64_t> totals_;
 };
 
 }  // namespace memwatch

@@ -1,10 +1,8 @@
 #include "core/ledger.h"
 
 #include <algorithm>
-#include <mutex>
 #include <utility>
 
-#include "core/accounts.h"
 #include "core/hooks.h"
 
 namespace memwatch {
@@ -27,14 +25,14 @@ const ForkHandler Ledger::fork_handler(
     LockRank::kLedger, [] { for_each_ledger([](Ledger& ledger) { ledger.lock_.lock(); }); },
     [](bool) { for_each_ledger([](Ledger& ledger) { ledger.lock_.unlock(); }); });
 
-int64_t Ledger::set_cached_allocated(int64_t bytes, Subject subject) noexcept {
+int64_t Ledger::set_cached_allocated(int64_t bytes, Subject subject, Account account) noexcept {
   std::lock_guard guard(lock_);
   const int64_t change = bytes - std::exchange(cached_.allocated, bytes);
   allocated_reported_ = true;
   if (subject == Subject::kCountedEarlier) return change;
   if (subject == Subject::kInPool) allocated_in_pools_ += change;
   if (observer_ && subject == Subject::kUnlisted && change < 0) tell_of_free({-change});
-  change_levels(change, 0);
+  change_levels(change, 0, account);
   return change;
 }
 
@@ -55,10 +53,21 @@ void Ledger::begin_at(const Levels& now, int64_t torchs_peak_allocated) noexcept
   allocations_ = 0;  // a first report, with nothing to compare it to, passes for an allocation
 }
 
-void Ledger::count_free_early(int64_t bytes) noexcept {
+void Ledger::count_free_early(const Block& block) noexcept {
   std::lock_guard guard(lock_);
-  allocated_in_pools_ -= bytes;
-  change_levels(-bytes, 0);
+  allocated_in_pools_ -= block.size;
+  change_levels(-block.size, 0, block.account);
+}
+
+void Ledger::refund(const Block& block) noexcept {
+  std::lock_guard guard(lock_);
+  if (block.account != kNoAccount) balances_.add(block.account, -block.size);
+}
+
+bool Ledger::lists(const void* address) noexcept {
+  if (!lists_any_.load(std::memory_order_relaxed)) return false;
+  std::lock_guard guard(lock_);
+  return blocks_.find(address) != nullptr;
 }
 
 bool Ledger::list(const void* address, const Block& block) noexcept {
@@ -74,14 +83,17 @@ std::optional<Block> Ledger::unlist(const void* address) noexcept {
 void Ledger::allocate_direct(const void* address, int64_t bytes) noexcept {
   std::lock_guard guard(lock_);
   // The last block at this address may have gone through a deleter fetched before counting began.
-  if (const auto stale = take_from_table(address)) change_levels(-stale->size, -stale->size);
-  if (add_to_table(address, {bytes, bytes})) change_levels(bytes, bytes);
+  if (const auto stale = take_from_table(address)) {
+    change_levels(-stale->size, -stale->size, stale->account);
+  }
+  const Block block{bytes, bytes, account_for_new_block()};
+  if (add_to_table(address, block)) change_levels(bytes, bytes, block.account);
 }
 
 void Ledger::free_direct(const void* address, bool stays_reserved) noexcept {
   std::lock_guard guard(lock_);
   const auto block = take_from_table(address);
-  if (block) change_levels(-block->size, stays_reserved ? 0 : -block->size);
+  if (block) change_levels(-block->size, stays_reserved ? 0 : -block->size, block->account);
 }
 
 void Ledger::unreserve(int64_t bytes) noexcept {
@@ -131,7 +143,7 @@ Figures Ledger::read(WindowId id) noexcept {
 Figures Ledger::read(WindowId id, std::vector<Balance>& balances) {
   std::lock_guard guard(lock_);
   settle();
-  balances = blocks_.balances(now_.allocated);
+  balances = balances_.read(now_.allocated);
   return figures_of(find(id));
 }
 
@@ -160,7 +172,7 @@ void Ledger::restart_window(WindowId id) noexcept {
 
 Tick Ledger::end_tick(Figures& figures, Details& details, std::vector<Balance>& balances) {
   std::lock_guard guard(lock_);
-  if (is_charging) balances = blocks_.balances(now_.allocated);
+  if (is_charging) balances = balances_.read(now_.allocated);
   settle();
   figures = figures_of(find(kLifetimeWindow));
   fill_details(details);
@@ -194,9 +206,7 @@ void Ledger::fill_details(Details& details) const noexcept {
 }
 
 // If the host is out of memory, the job has its block, and that matters more than the count.
-bool Ledger::add_to_table(const void* address, Block block) noexcept try {
-  if (observer_ || is_charging.load(std::memory_order_relaxed))
-    block.account = current_account.now();
+bool Ledger::add_to_table(const void* address, const Block& block) noexcept try {
   Block& listed = blocks_.add(address, block);
   lists_any_.store(true, std::memory_order_relaxed);
   if (observer_) observer_->allocated(listed);
@@ -223,7 +233,8 @@ void Ledger::announce_if_used() noexcept {
   if (is_used()) announce();
 }
 
-inline void Ledger::change_levels(int64_t allocated, int64_t reserved) noexcept {
+inline void Ledger::change_levels(int64_t allocated, int64_t reserved, Account account) noexcept {
+  if (account != kNoAccount) balances_.add(account, allocated);
   if (allocated > 0) {
     ++allocations_;
     floors_.add(now_.allocated);

@@ -10,6 +10,7 @@
 
 #include "base/fork.h"
 #include "base/locks.h"
+#include "core/accounts.h"
 #include "core/blocks.h"
 #include "core/floors.h"
 #include "figures.h"  // generated from memwatch/_record/statistics.py
@@ -72,18 +73,21 @@ inline Subject subject_of(const std::optional<Block>& block) noexcept {
 class alignas(64) Ledger {
  public:
   // The totals of torch's caching allocator, as it reports them. Each returns the change.
-  int64_t set_cached_allocated(int64_t bytes, Subject subject) noexcept;
+  int64_t set_cached_allocated(int64_t bytes, Subject subject,
+                               Account account = kNoAccount) noexcept;
   int64_t set_cached_reserved(int64_t bytes) noexcept;
   // Gives the totals that stood before the first report, unless a report has overtaken them.
   void begin_at(const Levels& now, int64_t torchs_peak_allocated) noexcept;
   // For a block of a pool that the job has freed, and of which torch will hear later.
-  void count_free_early(int64_t bytes) noexcept;
+  void count_free_early(const Block& block) noexcept;
+  // For a block whose free was reported with no account.
+  void refund(const Block& block) noexcept;
 
-  // The table of blocks, which by itself changes no level. A new block goes to the thread's
-  // account. Listing returns false if the address is listed already, or the host is out of memory.
+  // The table of blocks, which by itself changes no level or balance. Listing returns false if the
+  // address is listed already, or the host is out of memory.
   bool list(const void* address, const Block& block) noexcept;
   std::optional<Block> unlist(const void* address) noexcept;
-  bool lists_any() const noexcept { return lists_any_.load(std::memory_order_relaxed); }
+  bool lists(const void* address) noexcept;
 
   // A block with no cache behind it, which is always listed. With `stays_reserved`, the caller
   // later gives its size to unreserve().
@@ -133,8 +137,8 @@ class alignas(64) Ledger {
     Extremes extremes;
   };
 
-  void change_levels(int64_t allocated, int64_t reserved) noexcept;
-  bool add_to_table(const void* address, Block block) noexcept;
+  void change_levels(int64_t allocated, int64_t reserved, Account account = kNoAccount) noexcept;
+  bool add_to_table(const void* address, const Block& block) noexcept;
   std::optional<Block> take_from_table(const void* address) noexcept;
   void tell_of_free(const Block& block) noexcept;
   void fill_details(Details& details) const noexcept;
@@ -168,6 +172,7 @@ class alignas(64) Ledger {
   int64_t limit_bytes_ = kUnknown;
   std::unique_ptr<BlockObserver> observer_;
   BlockTable blocks_;
+  Balances balances_;
   WindowId last_id_ = kTickWindow;
   std::vector<Window> windows_{
       {kLifetimeWindow, {}}, {kSnapshotWindow, {}}, {kTorchWindow, {}}, {kTickWindow, {}}};
@@ -190,6 +195,14 @@ inline std::atomic<bool> caching_is_off{false};
 
 // Whether the ledgers have observers. Every block is listed while they do, or while any is charged.
 inline std::atomic<bool> is_observed{false};
+
+inline bool lists_every_block() noexcept {
+  return is_charging.load(std::memory_order_relaxed) || is_observed.load(std::memory_order_relaxed);
+}
+
+inline Account account_for_new_block() noexcept {
+  return lists_every_block() ? current_account.now() : kNoAccount;
+}
 
 inline std::string device_name(int device) {
   return device == kCpu ? "cpu" : "cuda:" + std::to_string(device);

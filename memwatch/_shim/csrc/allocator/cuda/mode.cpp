@@ -66,7 +66,7 @@ void take_over() {
   make_native_cache();
   state.enabled = !state.native_was_disabled;
   state.native_is_stuck_uncached = native_refuses_to_cache();
-  if (was_uncached()) frees_need_a_call = true;
+  if (was_uncached()) frees_are_checked = true;
   if (state.native_is_stuck_uncached) {
     warn("torch turned caching off before memwatch started, so older tensors are not counted and ",
          "graphs cannot be captured. ", "Set MEMWATCH=1, or call memwatch.enable() sooner.");

@@ -62,7 +62,7 @@ const void* address_of(const c10::DataPtr& block) { return block.get(); }
 const void* address_of(const void* block) { return block; }
 
 [[gnu::noinline]] void list(const Call& call, const void* address, size_t requested_bytes) {
-  Block block{call.size, static_cast<int64_t>(requested_bytes)};
+  Block block{call.size, static_cast<int64_t>(requested_bytes), call.account};
   block.pool = call.pool;
   if (call.size > 0) pools::list(call.device, address, block);
 }
@@ -70,8 +70,12 @@ const void* address_of(const void* block) { return block; }
 template <class Allocate>
 [[gnu::always_inline]] inline auto from_native(size_t size, Allocate allocate) try {
   Call call(Call::kAllocate, counter::device_for_allocation());
+  if (lists_every_block() || call.device != counter::devices.home.load(std::memory_order_relaxed)) {
+    call.is_about(Subject::kListed);
+    call.account = account_for_new_block();
+  }
   auto block = allocate();
-  if (counter::must_list(call)) list(call, address_of(block), size);
+  if (call.is_special()) list(call, address_of(block), size);
   if (pools::flags.bytes_are_stale.load(std::memory_order_relaxed)) pools::reconcile();
   return block;
 } catch (const c10::OutOfMemoryError&) {
@@ -298,12 +302,13 @@ std::shared_ptr<caching::AllocatorState> Shim::getCheckpointState(DeviceIndex de
 caching::CheckpointDelta Shim::setCheckpointPoolState(
     DeviceIndex device, std::shared_ptr<caching::AllocatorState> state) {
   caching::CheckpointDelta delta = [&] {
-    const Call call(Call::kAllocate, device, Subject::kInPool);
+    Call call(Call::kAllocate, device);
+    call.is_about(Subject::kInPool);
     return native_.setCheckpointPoolState(device, std::move(state));
   }();
   for (void* address : delta.ptrs_freed) {
-    if (const auto block = ledger_of(device).unlist(address))
-      pools::block_was_freed(device, *block);
+    const auto block = ledger_of(device).unlist(address);
+    if (block) ledger_of(device).refund(*block), pools::block_was_freed(device, *block);
   }
   if (!delta.dataptrs_allocd.empty()) pools::list_missing_blocks(device);
   for (c10::DataPtr& block : delta.dataptrs_allocd) deleter::attach_to(block);
@@ -316,7 +321,7 @@ void Shim::restoreExpandableSegment(DeviceIndex device, cudaStream_t stream, Mem
                                     HandleType type, const Ranges& mapped) {
   const MempoolId_t pool = handles.pool_of(device, handle).second;
   Call call(Call::kAllocate, device);
-  if (pool != kNoPool) call.is_in(pool);
+  call.pool = pool;
   if (device != counter::devices.home) counter::note_device(device);
   native_.restoreExpandableSegment(device, stream, pool, is_small, address, size, page, type,
                                    mapped);

@@ -7,8 +7,9 @@ namespace memwatch::cuda::counter {
 namespace {
 
 void on_allocated_bytes(int64_t bytes) noexcept {
-  if (Call* const call = Call::innermost(); call && call->device >= 0) {
-    call->size = ledger_of(call->device).set_cached_allocated(bytes, call->subject);
+  Call* const call = Call::any_is_special() ? Call::innermost() : nullptr;
+  if (call != nullptr && call->is_special()) {
+    call->size = ledger_of(call->device).set_cached_allocated(bytes, call->subject, call->account);
   } else if (const DeviceIndex home = devices.home.load(std::memory_order_relaxed); home >= 0) {
     ledger_of(home).set_cached_allocated(bytes, Subject::kUnlisted);
   }
@@ -36,7 +37,7 @@ void devices_are_ready() {
 [[gnu::noinline]] void note_device(DeviceIndex device) noexcept {
   DeviceIndex home = Call::kAnyDevice;
   if (devices.several_are_used || devices.home.compare_exchange_strong(home, device)) return;
-  if (home != device) frees_need_a_call = true, devices.several_are_used = true;
+  if (home != device) frees_are_checked = true, devices.several_are_used = true;
 }
 
 }  // namespace memwatch::cuda::counter

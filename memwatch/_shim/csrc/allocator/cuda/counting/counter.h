@@ -7,7 +7,6 @@
 #include <atomic>
 
 #include "allocator/cuda/call.h"
-#include "core/accounts.h"
 
 namespace memwatch::cuda::counter {
 
@@ -34,12 +33,6 @@ inline DeviceIndex device_for_allocation() noexcept {
     note_device(device);
   }
   return device;
-}
-
-inline bool must_list(const Call& call) noexcept {
-  constexpr auto relaxed = std::memory_order_relaxed;
-  return call.subject == Subject::kInPool || call.device != devices.home.load(relaxed) ||
-         is_charging.load(relaxed) || is_observed.load(relaxed);
 }
 
 }  // namespace memwatch::cuda::counter

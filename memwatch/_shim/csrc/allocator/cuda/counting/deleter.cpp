@@ -11,30 +11,49 @@ namespace memwatch::cuda::deleter {
 namespace {
 
 const ForkHandler fork_handler([] {
-  if (native != nullptr && native->initialized()) frees_need_a_call = is_forked_child = true;
+  if (native != nullptr && native->initialized()) frees_are_checked = is_forked_child = true;
 });
 
-void free_natively(void* address, DeviceIndex device, Subject subject) try {
-  const Call call(Call::kFree, device, subject);
+void free_natively(void* address, DeviceIndex device, const std::optional<Block>& block) try {
+  Call call(Call::kFree, device);
+  if (block) call.is_about(subject_of(block)), call.account = block->account;
   mode::native_deleter(address);
 } catch (const c10::Error&) {
   if (!mode::was_uncached()) throw;
   C10_CUDA_CHECK(cudaFree(address));  // a raw block from torch's own uncached path
 }
 
+DeviceIndex device_that_lists(const void* address) noexcept {
+  const counter::Devices& devices = counter::devices;
+  if (!devices.several_are_used) {
+    const DeviceIndex home = devices.home;
+    return home >= 0 && ledger_of(home).lists(address) ? home : Call::kAnyDevice;
+  }
+  for (DeviceIndex device = 0; device < devices.count; ++device) {
+    if (ledger_of(device).lists(address)) return device;
+  }
+  return Call::kAnyDevice;
+}
+
 void free_now(void* address, const std::optional<retention::Launch>& launch) {
   if (direct::free(address)) return;
-  for (DeviceIndex device = 0; device < counter::devices.count; ++device) {
-    Ledger& ledger = ledger_of(device);
-    const auto block = ledger.lists_any() ? ledger.unlist(address) : std::nullopt;
-    if (!block) continue;
-    if (block->pool == kNoPool) return free_natively(address, device, Subject::kListed);
-    if (!retention::park({device, block->pool}, address, *block, launch)) {
-      free_natively(address, device, subject_of(block));
-    }
-    return pools::block_was_freed(device, *block);
+  const DeviceIndex device = device_that_lists(address);
+  const auto block = device >= 0 ? ledger_of(device).unlist(address) : std::nullopt;
+  if (!block || block->pool == kNoPool) return free_natively(address, device, block);
+  if (!retention::park({device, block->pool}, address, *block, launch)) {
+    free_natively(address, device, block);
   }
-  free_natively(address, counter::devices.home, Subject::kUnlisted);
+  pools::block_was_freed(device, *block);
+}
+
+bool anything_is_due() noexcept {
+  return pools::flags.release_is_due || direct::has_deferred_frees();
+}
+
+// The workspaces that a graph may use are listed too.
+[[gnu::noinline, gnu::flatten]] bool needs_care(const void* address) noexcept {
+  return is_forked_child || Call::any_is_special() || anything_is_due() || mode::was_uncached() ||
+         direct::has_live_blocks() || device_that_lists(address) >= 0;
 }
 
 [[gnu::noinline]] void free_with_care(void* address) {
@@ -45,10 +64,11 @@ void free_now(void* address, const std::optional<retention::Launch>& launch) {
 
 }  // namespace
 
-// The usual free is a tail call. See docs/architecture.md.
+// An ordinary free is a tail call. See docs/architecture.md.
 [[gnu::hot]] void free_block(void* address) {
-  const bool is_usual = address != nullptr && !frees_need_a_call.load(std::memory_order_relaxed);
-  is_usual ? mode::native_deleter(address) : free_with_care(address);
+  const bool is_checked = frees_are_checked.load(std::memory_order_relaxed);
+  const bool is_ordinary = address != nullptr && !(is_checked && needs_care(address));
+  is_ordinary ? mode::native_deleter(address) : free_with_care(address);
 }
 
 [[gnu::noinline]] void free_unused_workspaces() {
@@ -56,8 +76,7 @@ void free_now(void* address, const std::optional<retention::Launch>& launch) {
 }
 
 void give_back_what_is_due() noexcept {
-  if (!pools::flags.release_is_due && !direct::has_deferred_frees()) return;
-  if (Call::innermost() != nullptr) return;
+  if (!anything_is_due() || Call::innermost() != nullptr) return;
   direct::finish_deferred_frees();
   pools::release_due();
 }

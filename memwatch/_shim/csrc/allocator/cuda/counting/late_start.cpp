@@ -31,10 +31,11 @@ void on_allocated_bytes(int64_t bytes) noexcept {
   Pending& own = pending;
   own.allocated = bytes;
   if (const auto device = std::exchange(own.allocating_on, Call::kAnyDevice); device >= 0) {
-    own.block.size = ledger_of(device).set_cached_allocated(bytes, subject_of(own.block));
-    if (own.block.pool != kNoPool || is_charging || is_observed) {
-      pools::list(device, own.address, own.block);
-    }
+    Block& block = own.block;
+    const bool is_listed = block.pool != kNoPool || lists_every_block();
+    block.account = is_listed ? account_for_new_block() : kNoAccount;
+    block.size = ledger_of(device).set_cached_allocated(bytes, subject_of(block), block.account);
+    if (is_listed) pools::list(device, own.address, block);
   } else if (state.reports_are_of_device_0) {
     ledger_of(0).set_cached_allocated(bytes, Subject::kUnlisted);
   }
@@ -49,16 +50,18 @@ void on_reserved_bytes(int64_t bytes) noexcept {
 }
 
 // The shim's deleter has unlisted the block, unless the free went round it.
-Subject subject_of_free(DeviceIndex device, void* address) {
+void count_free(DeviceIndex device, void* address) {
+  Ledger& ledger = ledger_of(device);
   if (const Call* const call = Call::innermost(); call && call->kind == Call::kFree) {
-    return call->subject;
+    ledger.set_cached_allocated(pending.allocated, call->subject, call->account);
+    return;
   }
-  const auto block = ledger_of(device).unlist(address);
-  if (block && block->pool != kNoPool) {
-    retention::claim({device, block->pool}, *block);
-    pools::block_was_freed(device, *block);
-  }
-  return subject_of(block);
+  const auto block = ledger.unlist(address);
+  ledger.set_cached_allocated(pending.allocated, subject_of(block),
+                              block.value_or(Block{}).account);
+  if (!block || block->pool == kNoPool) return;
+  retention::claim({device, block->pool}, *block);
+  pools::block_was_freed(device, *block);
 }
 
 void on_trace(const TraceEntry& entry) noexcept {
@@ -74,7 +77,7 @@ void on_trace(const TraceEntry& entry) noexcept {
     own.allocating_on = device, own.address = address;
     own.block.requested_bytes = size, own.block.pool = entry.mempool_;
   } else if (entry.action_ == TraceEntry::FREE_REQUESTED) {
-    ledger_of(device).set_cached_allocated(pending.allocated, subject_of_free(device, address));
+    count_free(device, address);
   } else if (entry.action_ == TraceEntry::SEGMENT_FREE) {
     pending.releasing_on = device;
     pools::resize({device, entry.mempool_}, -size, false);
@@ -97,9 +100,10 @@ void start() {
                  wait_for_allocations_under_way);
   state.has_started = true;
   counter::devices.count = c10::cuda::device_count();
+  counter::devices.several_are_used = counter::devices.count > 1;
   counter::devices.home = 0;
   state.reports_are_of_device_0 = c10::cuda::device_count() == 1;
-  if (!state.reports_are_of_device_0 || is_charging || is_observed) need_trace();
+  if (!state.reports_are_of_device_0 || lists_every_block()) need_trace();
   for (int device = 0; device < c10::cuda::device_count(); ++device) {
     const auto stats = native->getDeviceStats(device);
     const auto& allocated = stats.allocated_bytes[0];

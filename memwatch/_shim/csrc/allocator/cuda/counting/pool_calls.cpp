@@ -49,7 +49,9 @@ void begin_routing(const PoolKey& pool, std::function<bool(cudaStream_t)> filter
     }
     if (!filter(stream)) return false;
     Call* const call = Call::innermost();
-    if (call != nullptr && call->kind == Call::kAllocate) call->is_in(pool.second);
+    if (call == nullptr || call->kind != Call::kAllocate) return true;
+    call->is_about(Subject::kInPool);
+    call->pool = pool.second;
     return true;
   };
   try {

@@ -1,7 +1,5 @@
 #include "allocator/cuda/graph_pools/expandable.h"
 
-#include <algorithm>
-
 namespace memwatch::cuda::expandable {
 namespace {
 

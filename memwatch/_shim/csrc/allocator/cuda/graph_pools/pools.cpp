@@ -154,7 +154,7 @@ bool release(const PoolKey& key) {
 }  // namespace
 
 void list(DeviceIndex device, const void* address, Block block) noexcept {
-  frees_need_a_call.store(true, std::memory_order_relaxed);
+  frees_are_checked.store(true, std::memory_order_relaxed);
   if (block.pool != kNoPool) block.thread = threads::serial(), block.born = graphs::now();
   if (!ledger_of(device).list(address, block) || block.pool == kNoPool) return;
   std::lock_guard guard(registry.mutex);
@@ -271,7 +271,7 @@ void start_releasing() {
 }
 
 void reference_taken(const PoolKey& key, bool by_mem_pool) {
-  flags.any_exists = frees_need_a_call = true;
+  flags.any_exists = frees_are_checked = true;
   const bool is_first = native->getPoolUseCount(key.first, key.second) == 1;
   std::lock_guard guard(registry.mutex);
   const auto [found, is_new] = registry.pools.try_emplace(key);

@@ -71,7 +71,8 @@ void settle(const PoolKey& key, Change change) {
       blocks.push_back(parked.block.address);
     }
   }
-  const Call call(Call::kFree, key.first, Subject::kCountedEarlier);
+  Call call(Call::kFree, key.first);
+  call.is_about(Subject::kCountedEarlier);
   for (void* block : blocks) mode::native_deleter(block);
 }
 
@@ -105,7 +106,7 @@ bool park(const PoolKey& key, void* address, const Block& block, std::optional<L
   }
   pool.parked.push_back({{address, block.size, block.requested_bytes}, claim});
   state.has_parked = true;
-  ledger_of(key.first).count_free_early(block.size);
+  ledger_of(key.first).count_free_early(block);
   return true;
 }
 

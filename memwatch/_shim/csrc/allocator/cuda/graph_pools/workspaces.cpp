@@ -97,6 +97,7 @@ void discover(DeviceIndex device, OnNew on_new) {
       }
       const auto home = ledger_of(device).with_blocks([&](BlockTable& table, BlockObserver*) {
         const Block* const listed = table.find(block.get());
+        if (!listed) table.add(block.get(), {}).is_ignored = true;  // so that its free is looked at
         return listed && listed->pool != kNoPool ? std::optional(*listed) : std::nullopt;
       });
       on_new(known.by_address[block.get()] = {device, handle, stream, home});

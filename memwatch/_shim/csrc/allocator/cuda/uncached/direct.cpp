@@ -118,7 +118,7 @@ caching::SegmentInfo segment_of(const void* address, const Allocation& block, bo
 
 void* allocate(size_t size, DeviceIndex device, cudaStream_t stream) {
   if (size == 0) return nullptr;
-  frees_need_a_call = true;
+  frees_are_checked = true;
   void* address = try_allocate(size, device);
   if (address == nullptr) {
     make_room(device);
@@ -155,6 +155,7 @@ bool free(void* address) noexcept {
   return true;
 }
 
+bool has_live_blocks() noexcept { return table.live_count.load(std::memory_order_relaxed) != 0; }
 bool has_deferred_frees() noexcept { return table.any_deferred.load(std::memory_order_relaxed); }
 
 void finish_deferred_frees() noexcept {

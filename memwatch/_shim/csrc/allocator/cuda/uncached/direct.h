@@ -14,6 +14,7 @@ void* allocate(size_t size, DeviceIndex device, cudaStream_t stream);
 // Returns false if the block is not one of these. During a capture, the driver gets it later.
 bool free(void* block) noexcept;
 
+bool has_live_blocks() noexcept;
 bool has_deferred_frees() noexcept;
 void finish_deferred_frees() noexcept;
 
