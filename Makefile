@@ -7,7 +7,7 @@ PYTEST := $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 
 SCHEMA := tests/deploy/grafana_schema
 # What `make quick` runs, less the tests in them that are marked slow.
-QUICK := $(addprefix tests/, exporter host postmortem record report faults/test_settings.py \
+QUICK := $(addprefix tests/, exporter host native postmortem record report faults/test_settings.py \
 	job/test_scopes.py job/test_snapshots.py shim/test_claims.py shim/test_forwarding.py \
 	shim/test_interface.py shim/test_toolchain.py test_docs.py test_settings.py test_sizes.py)
 
@@ -18,7 +18,7 @@ demo: $(VENV)/installed
 	$(BIN)/memwatch demo
 
 quick: lint-sources
-	$(PYTEST) -m 'not slow and not gpu' $(QUICK) $(PYTEST_ARGS)
+	$(PYTEST) -m 'not slow and not stress and not gpu' $(QUICK) $(PYTEST_ARGS)
 
 test: tools $(VENV)/installed $(SCHEMA)/node_modules
 	$(PYTEST) $(PYTEST_ARGS)

@@ -104,7 +104,7 @@ def test_those_of_autograds_thread_do_not_pile_up(each_gpu, mode):
         graph.replay()
         graph.reset()
         levels.append(graph_pool_bytes(each_gpu))
-    assert max(levels) - min(levels) <= 4 * MiB  # that thread may have yet to drop a tensor
+    assert levels == levels[:1] * 6
 
 
 def test_a_graph_on_another_stream_does_not_keep_it(each_gpu, matmul, mode):

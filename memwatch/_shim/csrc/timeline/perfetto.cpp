@@ -5,7 +5,7 @@
 namespace memwatch {
 namespace {
 
-// memwatch/_timeline/merging.py looks for this at the end of the first packet.
+// memwatch/_record/timelines.py looks for this at the end of the first packet.
 constexpr std::string_view kFormat = "memwatch timeline, format 1";
 
 // Field numbers and enum values, from perfetto_trace.proto.
