@@ -46,6 +46,7 @@ struct Registry {
   template <class Test>
   std::vector<PoolKey> with_id(MempoolId_t id, Test test) {
     std::vector<PoolKey> keys;
+    if (pools.empty()) return keys;  // counting the devices would start CUDA
     for (DeviceIndex device = 0; device < c10::cuda::device_count(); ++device) {
       if (const Pool* pool = find({device, id}); pool && test(*pool)) keys.push_back({device, id});
     }

@@ -44,8 +44,8 @@ void tell_profiler(void* address, int64_t change, DeviceIndex device) {
 void* try_allocate(size_t size, DeviceIndex device) {
   const limit::Reservation room(device, size);
   if (!room) return nullptr;
-  const captures::NoCaptureGuard
-      no_capture;  // cheaper than changing the thread's mode, when there is no capture
+  // When there is no capture, this is cheaper than changing the thread's mode.
+  const captures::NoCaptureGuard no_capture;
   std::optional<RelaxedCapture> relaxed;
   if (!no_capture) relaxed.emplace();
   void* address = nullptr;
