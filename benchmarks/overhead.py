@@ -21,6 +21,7 @@ ALLOCATIONS = {"pair": 0.1, "pair_8_threads": 0.2, "empty": 0.1}
 STEPS = {"resnet50_step": 1, "gpt2_step": 1, "decoding": 1}
 AGES = ["a_million_live_tensors", "ten_thousand_graph_pools"]
 WORKLOADS = [*ALLOCATIONS, *STEPS, "read_figures", *AGES]
+TOOLS = ["history", "rmm", "profiler", "memtracker"]
 PLAIN, CONTROL, WATCHED = "plain", "plain again, as a control", "MEMWATCH=1"
 
 
@@ -36,7 +37,7 @@ def build_pair(folder: str) -> str:
     return f"{folder}/pair.so"
 
 
-def other_tools(device: str) -> dict[str, Environment]:
+def other_tools(device: str, wanted: list[str]) -> dict[str, Environment]:
     tools = {"torch.profiler": "profiler", "MemTracker": "memtracker"}
     if device == "cuda":
         tools["torch's memory history"] = "history"
@@ -44,7 +45,7 @@ def other_tools(device: str) -> dict[str, Environment]:
             tools["RMM with statistics"] = "rmm"
         else:
             print("RMM is left out, since the rmm package is not installed.")
-    return {name: {"PEER": peer} for name, peer in tools.items()}
+    return {name: {"PEER": peer} for name, peer in tools.items() if peer in wanted}
 
 
 def measure_all(
@@ -77,7 +78,10 @@ def main(options: argparse.Namespace, scratch: str, records: str) -> None:
         common["PAIR_LIBRARY"] = build_pair(scratch)
     watched = {"MEMWATCH": "1", "MEMWATCH_DIR": records, "MEMWATCH_DEVICES": options.device}
     main_variants = {PLAIN: {}, CONTROL: {}, WATCHED: watched}
-    costly = {"timeline": watched | {"MEMWATCH_TIMELINE": scratch}, **other_tools(options.device)}
+    for mode in ("off", "exact"):
+        main_variants[f"MEMWATCH_PROFILE={mode}"] = watched | {"MEMWATCH_PROFILE": mode}
+    costly = {"timeline": watched | {"MEMWATCH_TIMELINE": scratch}}
+    costly |= other_tools(options.device, options.tools)
     print(f"torch {torch.__version__}, on {options.device}", flush=True)
 
     pooled: dict[str, dict[str, Times]] = defaultdict(lambda: defaultdict(list))
@@ -92,11 +96,12 @@ def main(options: argparse.Namespace, scratch: str, records: str) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sets", type=int, default=7, help="of processes")
+    parser.add_argument("--sets", type=int, default=5, help="of processes")
     parser.add_argument("--other-sets", type=int, default=2, help="that have the other tools too")
     parser.add_argument("--rounds", type=int, default=3, help="of fresh sets, to narrow the spread")
     parser.add_argument("--seconds", type=float, default=50, help="for each step in each round")
     parser.add_argument("--only", nargs="+", choices=WORKLOADS)
+    parser.add_argument("--tools", nargs="*", choices=TOOLS, default=TOOLS)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     with (
         tempfile.TemporaryDirectory() as scratch,

@@ -3,7 +3,7 @@
 from grafana_foundation_sdk.builders import dashboard
 from grafana_foundation_sdk.models import dashboard as models
 from panels import DATASOURCE, About, curves, headline, ranking, stacked_bars, stacked_curves
-from queries import each, figure, gained, gpu_parts, leak_rate, of_gpu, series
+from queries import PROCESS, each, figure, gained, gpu_parts, leak_rate, of_gpu, series
 
 _FILTERS = {
     "job": ("Job", "job_name"),
@@ -26,6 +26,14 @@ _PART_COLORS = {
     "outside torch or other processes": "yellow",
     "free": "green",
 }
+_KIND_COLORS = {
+    "parameters": "blue",
+    "gradients": "purple",
+    "optimizer state": "green",
+    "activations": "orange",
+    "temporaries": "red",
+    "other": "#8e8e8e",
+}
 _HEADROOM = figure("headroom_bytes", _CHOSEN)
 _LEAK_RATE = f"clamp_min({leak_rate('$window', ['$window'], _CHOSEN)}, 0)"
 _GiB = 1 << 30
@@ -41,7 +49,7 @@ def build_dashboard() -> models.Dashboard:
         .refresh("30s")
         .tooltip(models.DashboardCursorSync.CROSSHAIR)
     )
-    for add in (_variables, _headlines, _over_time, _gpus, _rankings):
+    for add in (_variables, _headlines, _over_time, _gpus, _profiles, _rankings):
         add(board)
     built = board.build()
     for number, panel in enumerate(built.panels or (), start=1):
@@ -139,6 +147,27 @@ def _gpus(board: dashboard.Dashboard) -> None:
     totals = {name: f"sum({part} and on (UUID) {in_use})" for name, part in parts.items()}
     about = About("The chosen GPUs together", meaning, when_empty=_NEEDS_NVML)
     board.with_panel(stacked_curves(about, totals, _PART_COLORS))
+
+
+def _profiles(board: dashboard.Dashboard) -> None:
+    needs_profiles = "Needs profiles, which MEMWATCH_PROFILE=off turns off"
+    kinds = f"max by ({PROCESS}, kind) ({series('kind_peak_bytes', _CHOSEN)})"
+    highest = f"topk(10, {figure('peak_allocated_bytes', _CHOSEN)})"
+    bars = f"{kinds} and on (process_uid, device) {highest}"
+    bars = f'label_join({bars}, "bar", " ", "job_name", "rank", "hostname", "pid", "device")'
+    about = About("What each peak was made of", "For the 10 highest.", when_empty=needs_profiles)
+    board.with_panel(stacked_bars(about, bars, "bar", "kind", _KIND_COLORS))
+
+    lines = f"max by (job_name, line) ({series('line_allocated_bytes', _CHOSEN)})"
+    over_range = f"{series('line_allocated_bytes', _CHOSEN)}[$__range] @ end()"
+    largest = f"topk(10, max by (job_name, line) (avg_over_time({over_range})))"
+    about = About(
+        "Top lines",
+        "The 10 lines that hold the most, each on the rank where it holds most. One that climbs "
+        "is a leak.",
+        when_empty=needs_profiles,
+    )
+    board.with_panel(curves(about, {"{{job_name}} {{line}}": f"{lines} and {largest}"}, 12))
 
 
 def _rankings(board: dashboard.Dashboard) -> None:

@@ -13,6 +13,7 @@ __all__ = [
     "enable",
     "holders",
     "mark",
+    "profile",
     "reset_peaks",
     "scope",
     "snapshot",
@@ -25,6 +26,7 @@ _MODULE_OF = {
     "enable": "memwatch._startup.enabling",
     "holders": "memwatch._holders.finding",
     "mark": "memwatch._job.marks",
+    "profile": "memwatch._job.profiles",
     "timeline": "memwatch._timeline.files",
     "reset_peaks": "memwatch._job.snapshots",
     "scope": "memwatch._job.scopes",
@@ -35,6 +37,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from memwatch._holders.finding import holders
     from memwatch._job.marks import mark
+    from memwatch._job.profiles import profile
     from memwatch._job.scopes import scope
     from memwatch._job.snapshots import Snapshot, reset_peaks, snapshot
     from memwatch._startup.enabling import enable

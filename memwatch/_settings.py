@@ -16,6 +16,7 @@ DEFAULT_RECORD_DIR = Path("/dev/shm/memwatch")
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 14391
 ALL_DEPTHS = 1 << 30
+PROFILE_MODES = ("off", "sampled", "exact")  # as in csrc/core/charge.h
 
 _ON = ("1", "true", "yes", "on")
 _OFF = ("0", "false", "no", "off")
@@ -30,6 +31,15 @@ def _switch(text: str) -> bool:
     if word in _ON or word in _OFF:
         return word in _ON
     raise ValueError("use 1 or 0, true or false, yes or no, on or off")
+
+
+def _profile_mode(text: str) -> str:
+    word = text.lower()
+    if word in _ON or word in _OFF:
+        return "sampled" if word in _ON else "off"
+    if word not in PROFILE_MODES:
+        raise ValueError("use sampled, exact or off")
+    return word
 
 
 def _devices(text: str) -> tuple[str, ...]:
@@ -98,6 +108,9 @@ class Settings:
     timeline_max_bytes: int = _variable("MEMWATCH_TIMELINE_MAX_SIZE", _timeline_size, 1 << 30)
     timeline_gpu_depth: int = _variable("MEMWATCH_TIMELINE_GPU_DEPTH", _depth, 3)
     nvtx: bool = _variable("MEMWATCH_NVTX", _switch, False)
+    # None is "sampled" under MEMWATCH=1, and "exact" when profile() is what starts it.
+    profile: str | None = _variable("MEMWATCH_PROFILE", _profile_mode)
+    pprof: bool = _variable("MEMWATCH_PPROF", _switch, False)
     cache_dir: Path | None = _variable("MEMWATCH_CACHE_DIR", _folder)
     problems: tuple[str, ...] = ()
 
@@ -149,7 +162,7 @@ def parse_settings(environ: Mapping[str, str]) -> Settings:
             values[_VARIABLES[name].name] = _VARIABLES[name].metadata["parse"](text)
         except ValueError as cure:
             problems.append(f"Ignoring {name}={text!r}: {cure}.")
-    if any(map(values.get, _FEATURES)):
+    if any(map(values.get, _FEATURES)) or values.get("profile", "off") != "off":
         values.setdefault("enabled", True)
     if values.get("enabled") is False:
         problems.clear()  # whoever turned memwatch off wants to hear nothing of it

@@ -19,6 +19,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import memwatch
 from memwatch._record import layout
 from memwatch._record.folder import create_record
+from memwatch._record.history import SERIES_BYTES
 from memwatch._record.reader import read_folder
 from memwatch._record.statistics import STATISTIC_NAMES, UNKNOWN
 from memwatch._settings import current_settings
@@ -138,14 +139,19 @@ def sealed(data):
     return struct.pack("<I", zlib.crc32(data)) + data
 
 
-def record_bytes(figures, process=PROCESS, updated_seconds=1000, modules=b""):
+def record_bytes(figures, process=PROCESS, updated_seconds=1000, modules=b"", summary=b""):
     """A record as the shim would write it, for `figures` of {device: {statistic: value}}."""
     values = [row.get(name, UNKNOWN) for row in figures.values() for name in STATISTIC_NAMES]
-    frame = struct.pack(
-        f"<Iq{len(values)}q", 2 * bool(modules), int(updated_seconds * 1e9), *values
-    )
-    section = sealed(struct.pack("<I", len(modules)) + modules) if modules else b""
-    return layout.encode_head(process, list(figures)) + sealed(frame) + section
+    flags = 2 * bool(modules) + 16 * bool(summary)
+    frame = struct.pack(f"<Iq{len(values)}q", flags, int(updated_seconds * 1e9), *values)
+    data = layout.encode_head(process, list(figures)) + sealed(frame) + section(modules)
+    if summary:
+        data = data.ljust(layout.history_offset(data)[0] + (1 + len(figures)) * SERIES_BYTES, b"\0")
+    return data + section(summary)
+
+
+def section(entries):
+    return sealed(struct.pack("<I", len(entries)) + entries) if entries else b""
 
 
 def module_bytes(name, size_bytes, position=0, phase=1):
@@ -159,9 +165,9 @@ def write_ended(folder, figures, updated_seconds=1000, **process_fields):
 
 
 @contextmanager
-def running(folder, figures, updated_seconds=1000, modules=b"", **process_fields):
+def running(folder, figures, updated_seconds=1000, modules=b"", summary=b"", **process_fields):
     process, kept = replace(PROCESS, **process_fields), []
-    content = record_bytes(figures, process, updated_seconds, modules)
+    content = record_bytes(figures, process, updated_seconds, modules, summary)
     path = create_record(
         folder, process.process_uid, content, os.fstat, lambda fd: kept.append(os.dup(fd))
     )

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import struct
 import zlib
 from pathlib import Path
@@ -11,6 +12,7 @@ from prometheus_client import generate_latest
 from rich.console import Console
 
 from memwatch._exporter.collector import RecordCollector
+from memwatch._exporter.pprof import encode_host
 from memwatch._host.nvml import Gpu
 from memwatch._record import history, layout
 from memwatch._record.statistics import STATISTIC_NAMES
@@ -20,7 +22,7 @@ from memwatch._report.page import as_html
 from memwatch._report.survey import survey
 from memwatch._report.table import as_table
 from memwatch._report.text import as_text
-from tests.support import GPU0, module_bytes, parse_metrics, record_bytes, running, sealed
+from tests.support import GPU0, module_bytes, parse_metrics, record_bytes, running, sealed, section
 
 CASES = int(os.environ.get("FUZZ_CASES", 400))
 TRACE = (Path(__file__).parent / "timeline/version-1.pftrace").read_bytes()
@@ -64,9 +66,9 @@ def odd_record(generator):
     data = record_bytes({GPU0: figures}, modules=modules)
     start, offset = layout.frame_offset(data), layout.history_offset(data)[0]
     end = start + 16 + 8 * len(figures)
-    frame = struct.pack("<Iq", generator.getrandbits(4), number()) + data[start + 16 : end]
+    frame = struct.pack("<Iq", generator.getrandbits(6), number()) + data[start + 16 : end]
     data = mutated(data[:start], generator) + sealed(frame) + data[end:]
-    return data.ljust(offset, b"\0") + series() + series()
+    return data.ljust(offset, b"\0") + series() + series() + section(modules)
 
 
 def test_no_record_stops_a_reader_or_spoils_another_processes_figures(records):
@@ -89,6 +91,26 @@ def test_no_record_stops_a_reader_or_spoils_another_processes_figures(records):
             assert any("777 B" in piece.text for line in lines for piece in line), seed
             read += not found.skipped
     assert CASES / 10 < read < CASES
+
+
+def test_no_profile_stops_a_reader(records, tmp_path):
+    sample, read = (Path(__file__).parent / "profile/version-1.profile").read_bytes(), 0
+    with running(records, {layout.Device("cpu", ""): {"allocated_bytes": 777}}) as record:
+        for seed in range(CASES // 2):
+            generator = random.Random(seed)
+
+            def odd(found, generator=generator):
+                return b"%d" % generator.choice(EDGES) if generator.random() < 0.001 else found[0]
+
+            data = re.sub(rb"\d+", odd, sample) if seed % 4 else mutated(sample, generator)
+            record.with_suffix(".profile").write_bytes(data)
+            found = survey([records], lambda uuids: None)
+            assert "777 B" in as_text(found), seed
+            assert json.loads(as_json(found))["version"] == 1
+            assert encode_host(records, "inuse_space")
+            if peak := found.processes[0].devices[0].peak:
+                read += peak.save(tmp_path / f"peak.{('html', 'pickle')[seed % 2]}").exists()
+    assert CASES / 20 < read < CASES / 2
 
 
 def packets(data):

@@ -38,7 +38,7 @@ def run_demo(steps: int, port: int | None, output: Path) -> None:
     number = devices.number_of(None) if torch.cuda.is_available() else devices.number_of("cpu")
     device, kind = devices.name_of(number), devices.kind_of(number)
     os.environ["MEMWATCH_DEVICES"] = kind
-    os.environ.setdefault("MEMWATCH_MODULES", "1")
+    os.environ["MEMWATCH_PROFILE"] = "exact"
     os.environ.setdefault("MEMWATCH_JOB", "memwatch-demo")
     with console.status("Loading the shim (the first run compiles it)"):
         counting.start(kind)  # unlike a job, the demo is pointless without it
@@ -53,15 +53,21 @@ def run_demo(steps: int, port: int | None, output: Path) -> None:
         with memwatch.timeline(output / "timeline.pftrace") as timeline:
             phases, losses = _train(console, training, device, steps)
         console.print(f"\nThe loss went from {losses[0]:.2f} to {losses[-1]:.2f}.")
+        console.print(
+            f"\nmemwatch.profile(at='peak')\n{memwatch.profile(device, at='peak')}", soft_wrap=True
+        )
         console.print(_phase_table(phases))
         time.sleep(2 * _METRICS_AGE_SECONDS)
         console.print(_figure_table(memwatch.snapshot(device), _scrape(url, device)))
     found = survey([current_settings().record_dir], Nvml(), time.time())
     found.processes = [view for view in found.processes if view.process.pid == os.getpid()]
+    for view in (view for process in found.processes for view in process.devices):
+        view.peak = memwatch.profile(device, at="peak")  # its file may be a moment behind
+        view.peak_kinds = view.peak.by("kind")
     write_page(found, output / "report.html")
     console.print(f"The timeline, for ui.perfetto.dev: {timeline.path}", soft_wrap=True)
-    console.print(f"The report, for a browser: {output / 'report.html'}", soft_wrap=True)
-    console.print("Next: run your own job with MEMWATCH=1, and `memwatch top` beside it.")
+    console.print(f"The report, with a flame graph: {output / 'report.html'}", soft_wrap=True)
+    console.print("Next: run your own job with MEMWATCH=1, and then `memwatch report`.")
 
 
 def _start_server(stack: ExitStack, port: int | None) -> str:

@@ -8,7 +8,9 @@ from memwatch import _hook
 from memwatch._cli.build import build
 from memwatch._cli.demo import demo
 from memwatch._cli.doctor import doctor
+from memwatch._cli.holders import holders
 from memwatch._cli.merge import merge
+from memwatch._cli.profile import profile
 from memwatch._cli.report import report
 from memwatch._cli.serve import serve
 from memwatch._cli.top import top
@@ -32,12 +34,12 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[build, demo, doctor, merge, report, serve, top],
+    commands=[build, demo, doctor, holders, merge, profile, report, serve, top],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
 @click.version_option(__version__, prog_name="memwatch")
 def main() -> None:
     """Exact GPU memory figures for unchanged PyTorch jobs.
 
-    Run a job with MEMWATCH=1, and `memwatch serve` beside it.
+    Run a job with MEMWATCH=1, and then `memwatch report`, or `memwatch serve` beside it.
     """

@@ -22,7 +22,12 @@ FOLDER_OPTION = click.option(
 @FOLDER_OPTION
 @click.option("--port", type=PORT, default=DEFAULT_PORT, help="0 takes any free port.")
 @click.option("--host", default=DEFAULT_HOST, help="0.0.0.0 opens it to the network.")
-def serve(folder: Path | None, port: int, host: str) -> None:
+@click.option(
+    "--pprof",
+    is_flag=True,
+    help="Also serve profiles, which show source paths.  [default: MEMWATCH_PPROF]",
+)
+def serve(folder: Path | None, port: int, host: str, pprof: bool) -> None:
     """Serve every watched process on this host to Prometheus."""
     from memwatch._exporter.server import serving
 
@@ -31,7 +36,7 @@ def serve(folder: Path | None, port: int, host: str) -> None:
     # A container's first process ignores SIGTERM unless it has a handler.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with serving(folder, host, port) as url:
+        with serving(folder, host, port, pprof or settings.pprof) as url:
             click.echo(f"Serving the records in {click.format_filename(folder)} at {url}")
             threading.Event().wait()
     except KeyboardInterrupt:

@@ -28,7 +28,8 @@ def top(folder: Path | None) -> None:
     console, nvml, settings = make_console(), Nvml(), current_settings(warn_of_problems=True)
 
     def table(height: int | None) -> RenderableType:
-        found = survey([folder or settings.record_dir], nvml, time.time() - _SHOW_ENDED_SECONDS)
+        since = time.time() - _SHOW_ENDED_SECONDS
+        found = survey([folder or settings.record_dir], nvml, since, with_profiles=False)
         return as_table(found, console.width, height)
 
     if not console.is_terminal or console.is_dumb_terminal:

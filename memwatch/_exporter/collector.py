@@ -108,6 +108,30 @@ def _process_families(rows: list[tuple[Row, Labels]]) -> Iterator[Metric]:
             for (module, phase), size_bytes in row.entry.record.modules.get(row.device, {}).items()
         ],
     )
+    summaries = [
+        (summary, labels, row.entry.alive)
+        for row, labels in rows
+        if (summary := row.entry.summaries.get(row.device))
+    ]
+    yield _family(
+        "kind_peak_bytes",
+        "What the highest allocated bytes were made of.",
+        [
+            (labels | {"kind": kind}, size_bytes)
+            for summary, labels, _ in summaries
+            for kind, size_bytes in summary.peak_kinds.items()
+        ],
+    )
+    yield _family(
+        "line_allocated_bytes",
+        "Allocated bytes by the line that allocated them: the 10 largest, and the rest.",
+        [
+            (labels | {"line": line}, size_bytes)
+            for summary, labels, is_alive in summaries
+            for line, size_bytes in summary.lines.items()
+            if is_alive
+        ],
+    )
     yield _family(
         "process_up",
         "1 while the process runs, then 0 for 5 minutes.",

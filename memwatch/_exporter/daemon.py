@@ -23,7 +23,9 @@ _TIMEOUT_SECONDS = 5
 _CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 
 
-def run_daemon(name: str, host: str, port: int, folder: str, *, detach: bool) -> None:
+def run_daemon(
+    name: str, host: str, port: int, folder: str, serves_pprof: bool, *, detach: bool
+) -> None:
     """The job reads stdout to its end, and takes any text there for the reason of a failure."""
     os.setsid()  # out of reach of Ctrl-C, and of a kill of the rank's group
     signal.pthread_sigmask(signal.SIG_SETMASK, [])  # the thread that started it blocks them all
@@ -42,7 +44,7 @@ def run_daemon(name: str, host: str, port: int, folder: str, *, detach: bool) ->
     os.dup2(2, 1)
     from memwatch._exporter.server import serving_on  # slow, so the job does not wait for it
 
-    with serving_on(listening, Path(folder)):
+    with serving_on(listening, Path(folder), serves_pprof):
         wait_for_jobs(claim, port, LINGER_SECONDS)
         os._exit(0)  # at once, since another server may be waiting for the port
 

@@ -12,6 +12,7 @@ from typing import Any
 from prometheus_client.exposition import choose_encoder
 
 from memwatch._errors import describe, warn
+from memwatch._exporter import pprof
 from memwatch._exporter.collector import RecordCollector
 from memwatch._exporter.ports import open_port
 from memwatch._host.nvml import Nvml
@@ -22,18 +23,24 @@ class _Server(ThreadingHTTPServer):
 
     block_on_close = False
 
-    def __init__(self, listening: socket.socket, folder: Path) -> None:
+    def __init__(self, listening: socket.socket, folder: Path, serves_pprof: bool) -> None:
         super().__init__(listening.getsockname(), _Handler, bind_and_activate=False)
         self.socket.close()
         self.socket = listening
+        self._folder, self.serves_pprof = folder, serves_pprof
         self._collector = RecordCollector(folder, Nvml())
         self._scrape_lock = threading.Lock()  # so that memory does not grow with the scrapers
+        self._profile_lock = threading.Lock()
 
     def scrape(self, accept: str) -> tuple[bytes, str]:
         """The metrics and their content type, in the format that the Accept header asks for."""
         encode, content_type = choose_encoder(accept)
         with self._scrape_lock:
             return encode(self._collector), content_type
+
+    def profile(self, route: str) -> tuple[bytes, str]:
+        with self._profile_lock:
+            return pprof.encode_host(self._folder, pprof.ROUTES[route]), "application/octet-stream"
 
     def handle_error(self, *_: Any) -> None:
         """Prints no traceback when a scraper hangs up."""
@@ -44,14 +51,23 @@ class _Handler(BaseHTTPRequestHandler):
     timeout = 30
 
     def do_GET(self) -> None:
+        route = self.path.partition("?")[0].rstrip("/")
+        is_profile = route.startswith("/debug/pprof")
+        if is_profile and not self.server.serves_pprof:
+            return self.send_error(404, explain="Profiles need --pprof or MEMWATCH_PPROF=1")
+        if is_profile and route not in pprof.ROUTES:
+            return self.send_error(404, explain=f"The profiles are {' and '.join(pprof.ROUTES)}")
         try:
-            body, content_type = self.server.scrape(self.headers.get("Accept", ""))
+            if is_profile:
+                body, content_type = self.server.profile(route)
+            else:
+                body, content_type = self.server.scrape(self.headers.get("Accept", ""))
         except Exception as error:
             warn(f"A scrape failed. {describe(error)}")
             return self.send_error(500, explain=describe(error))
         self.send_response(200)
         self.send_header("Content-Type", content_type)
-        if "gzip" in self.headers.get("Accept-Encoding", ""):
+        if not is_profile and "gzip" in self.headers.get("Accept-Encoding", ""):
             body = gzip.compress(body, compresslevel=1)
             self.send_header("Content-Encoding", "gzip")
         self.send_header("Content-Length", str(len(body)))
@@ -66,9 +82,9 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def serving_on(listening: socket.socket, folder: Path) -> Iterator[None]:
+def serving_on(listening: socket.socket, folder: Path, serves_pprof: bool) -> Iterator[None]:
     """Serve the folder's records from a background thread, and close the socket at the end."""
-    with _Server(listening, folder) as server:
+    with _Server(listening, folder, serves_pprof) as server:
         thread = threading.Thread(target=server.serve_forever, args=[0.1], daemon=True)
         thread.start()
         try:
@@ -79,9 +95,9 @@ def serving_on(listening: socket.socket, folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def serving(folder: Path, host: str, port: int) -> Iterator[str]:
+def serving(folder: Path, host: str, port: int, serves_pprof: bool = False) -> Iterator[str]:
     """The same on a new socket, and gives the URL. Port 0 is any port."""
     host = host.strip().removeprefix("[").removesuffix("]")
     listening = open_port(host, port)
-    with serving_on(listening, folder):
+    with serving_on(listening, folder, serves_pprof):
         yield f"http://{f'[{host}]' if ':' in host else host}:{listening.getsockname()[1]}/metrics"

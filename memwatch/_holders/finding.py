@@ -27,8 +27,9 @@ from memwatch._text import plural
 
 _UNKNOWN = Path("{}", "no variable that was found", "no variable that was found")
 _MIN_COLLECTION_ITEMS = 8
-# Listing more would take seconds and much memory. Then only what variables lead to is found.
+# Listing more would take too long, and much memory. Then only what variables lead to is found.
 _MAX_OBJECTS = 10_000_000
+_OBJECTS_A_SECOND = 5_000_000
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,7 @@ class Findings(NamedTuple):
     addresses: set[int]
     has_gradients: bool
     has_graphs: bool
+    is_complete: bool  # or a part of the search ran out of time
 
 
 def module_that_allocated(device: str, address: int) -> str | None:
@@ -95,16 +97,23 @@ def find(
 
     It runs on the calling thread. From a job's thread, use find_on_search_thread().
     """
+    is_complete = True
 
     def budget(share: float) -> Callable[[], bool]:
         deadline = monotonic() + share * seconds
-        return lambda: monotonic() < deadline and should_continue()
+
+        def has_time() -> bool:
+            nonlocal is_complete
+            is_complete &= (is_left := monotonic() < deadline and should_continue())
+            return is_left
+
+        return has_time
 
     nodes = safe_node_reader()
     other_threads = OtherThreads({threading.get_ident(), *stopped_threads})
     with torch._C.DisableTorchFunction():
         inventory, search = Inventory(other_threads, nodes), Search()
-        if sys.getallocatedblocks() < _MAX_OBJECTS:
+        if sys.getallocatedblocks() < min(_MAX_OBJECTS, seconds * _OBJECTS_A_SECOND):
             for kind in (torch.Tensor, torch.optim.Optimizer):
                 inventory.add(live_instances(kind), budget(1 / 2))
         # The libraries' objects are many, and seldom hold much.
@@ -132,7 +141,9 @@ def find(
     were_idle = not other_threads.were_active
     collection = _largest_collection(held)
     has_graphs = were_idle and CAN_READ_SAVED and nodes is not None
-    return Findings(_grouped(held), roles, collection, addresses, were_idle, has_graphs)
+    return Findings(
+        _grouped(held), roles, collection, addresses, were_idle, has_graphs, is_complete
+    )
 
 
 def find_on_search_thread(

@@ -42,7 +42,6 @@ class Reporter:
     def start(self, process: Process, gpus: dict[int, Device]) -> None:
         """Again whenever the process's description changes."""
         self._process, self._gpus = process, gpus
-        self._capacities = {n: torch.cuda.get_device_properties(n).total_memory for n in gpus}
         self._shim.set_oom_reporter(self._report_now)
 
     def finish(self) -> None:
@@ -90,7 +89,7 @@ class Reporter:
             from memwatch._postmortem.examining import examine
 
             gpu, record_dir = facts.device, self._settings.record_dir
-            about = self._process, self._gpus[gpu], self._capacities[gpu], record_dir
+            about = self._process, self._gpus[gpu], self._gpus[gpu].capacity_bytes or 0, record_dir
             # Checked only now, since the job may have stopped waiting during a slow import.
             report = examine(facts, *about, frame, stopped, is_fresh())
             _print_lines(_summary(report))  # before saving, which may hang

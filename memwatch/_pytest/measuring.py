@@ -2,37 +2,26 @@
 
 import gc
 import logging
-import os
 import re
 import sys
-import sysconfig
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
 
 import pytest
 import torch
 
+from memwatch._errors import MemwatchError, warn
 from memwatch._holders.finding import find_on_search_thread
 from memwatch._pytest.markers import Rule
 from memwatch._record.statistics import UNKNOWN
-from memwatch._runtime import counting, devices
+from memwatch._runtime import counting, devices, profiling
 from memwatch._settings import current_settings
 from memwatch._shim.inspecting import Block
 from memwatch._shim.library import CPU
-from memwatch._shim.sources import TORCH_DIR
 from memwatch._sizes import format_size
 from memwatch._text import plural, printable
 
 _HOLDERS = 8
-# What these allocate is kept for the next call of the compiled code, whichever test makes it.
-_COMPILERS = (
-    "_dynamo/convert_frame",
-    "_inductor/compile_fx",
-    "_inductor/cudagraph_trees",
-    "_inductor/runtime/benchmark",
-)
 _HELD_BY_A_COMPILER = re.compile(r", held by torch\._(dynamo|functorch|inductor)\.")
 
 
@@ -49,16 +38,6 @@ def device_numbers(named: devices.DeviceLike) -> list[int]:
         if counting.start(devices.kind_of(number)).read_snapshot(number)[0] == UNKNOWN:
             raise counting.allocator_replaced_error()
     return numbers
-
-
-@cache
-def _set_origin_paths() -> None:
-    generated = os.path.join(tempfile.gettempdir(), "torchinductor_"), "<frozen", "<eval_with_key"
-    counting.library().inspecting.set_origin_paths(
-        [f"{TORCH_DIR}/", sysconfig.get_path("stdlib") + "/", *generated],
-        [path for path in map(str, sys.path) if path.endswith(("site-packages", "dist-packages"))],
-        [str(TORCH_DIR / name) for name in _COMPILERS],
-    )
 
 
 class Measurement:
@@ -81,8 +60,11 @@ class Measurement:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        _set_origin_paths()
-        self._shim.start_tracking(bool(self._rules))
+        try:
+            profiling.start_walking()
+        except MemwatchError as cause:
+            warn(f"{cause} Memory tests run, but name no lines.")
+        self._shim.start_tracking()
         try:
             if any(not rule.is_about_leaks for rule in self.rules):
                 for name in ("last_type", "last_value", "last_traceback", "last_exc"):
@@ -172,9 +154,7 @@ class Measurement:
         return sorted(rows, key=lambda row: -row[0])
 
     def _origin(self, block: Block) -> str | None:
-        parts = [self._shim.origin_text(block.place)]
-        with suppress(FileNotFoundError):  # the test has deleted the folder that it is in
-            parts[0] = parts[0].removeprefix(os.getcwd() + os.sep)
+        parts = [profiling.describe_site(block.site)]
         if block.account and counting.tracing:
             parts.insert(0, "{} ({})".format(*counting.tracing.account_name(block.account)))
         return ", ".join(filter(None, parts)) or None

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from memwatch._record import liveness, oom
+from memwatch._record import holders, liveness, oom, profile
 from memwatch._record.layout import MAGIC, SUFFIX, BadRecordError
 from memwatch._record.reader import check_folder, open_plain_file
 from memwatch._settings import DEFAULT_RECORD_DIR
@@ -18,6 +18,9 @@ KEEP_ENDED_BYTES = 16 << 20  # a quarter of Docker's /dev/shm
 # A living process rewrites its record many times in this, unless it is stopped.
 _QUIET_SECONDS = 5
 _TEMPORARY = ".new"
+_FORMATS = {SUFFIX: MAGIC, oom.SUFFIX: oom.MAGIC}
+# These last as long as their record, however long ago they were written.
+_ATTACHMENTS = {profile.SUFFIX: profile.MAGIC, holders.SUFFIX: holders.MAGIC}
 
 
 def make_folder(folder: Path) -> None:
@@ -60,10 +63,15 @@ def create_record(
     return path
 
 
+def temporary_for(path: Path) -> Path:
+    """Unpredictable, so that another user cannot take the name."""
+    return path.with_name(f"{path.stem}.{os.urandom(4).hex()}{path.suffix}{_TEMPORARY}")
+
+
 def write_atomically(path: Path, data: bytes, create: Callable[[Path, bytes], None]) -> None:
     """The file appears whole or not at all. `create` must refuse a name that exists."""
     make_folder(path.parent)
-    temporary = path.with_name(f"{path.stem}.{os.urandom(4).hex()}{path.suffix}{_TEMPORARY}")
+    temporary = temporary_for(path)
     try:
         create(temporary, data)
         temporary.replace(path)
@@ -74,28 +82,37 @@ def write_atomically(path: Path, data: bytes, create: Callable[[Path, bytes], No
 
 def clear_old_records(folder: Path) -> None:
     """Remove this user's records and OOM reports from long ago, or from too many processes ago."""
-    quiet = []
-    now = time.time()
+    found = {}
     with os.scandir(folder) as entries:
         for entry in entries:
-            if entry.name.removesuffix(_TEMPORARY).endswith((SUFFIX, oom.SUFFIX)):
+            if entry.name.removesuffix(_TEMPORARY).endswith((*_FORMATS, *_ATTACHMENTS)):
                 with suppress(OSError):
-                    status = entry.stat(follow_symlinks=False)
-                    if status.st_uid == os.geteuid() and now - status.st_mtime > _QUIET_SECONDS:
-                        quiet.append((now - status.st_mtime, entry.name, status.st_blocks * 512))
+                    if (status := entry.stat(follow_symlinks=False)).st_uid == os.geteuid():
+                        found[Path(entry.path)] = status
+    groups: dict[Path, list[Path]] = {}
+    for path in found:
+        record = path.with_suffix(SUFFIX)
+        first = record if path.suffix in _ATTACHMENTS and record in found else path
+        groups.setdefault(first, []).append(path)
+    ages = sorted((time.time() - found[first].st_mtime, first) for first in groups)
+    quiet = (each for each in ages if each[0] > _QUIET_SECONDS)
     total_bytes = 0
-    for count, (age_seconds, name, size_bytes) in enumerate(sorted(quiet), start=1):
-        total_bytes += size_bytes
+    for count, (age_seconds, first) in enumerate(quiet, start=1):
+        total_bytes += sum(found[path].st_blocks * 512 for path in groups[first])
         too_many = count > KEEP_ENDED_COUNT or total_bytes > KEEP_ENDED_BYTES
         if too_many or age_seconds > KEEP_ENDED_SECONDS:
             with suppress(OSError, BadRecordError):
-                _remove_if_ended(folder / name)
+                if _remove_if_ended(first):
+                    for path in {*groups[first]} - {first}:
+                        _remove_if_ended(path)
 
 
-def _remove_if_ended(path: Path) -> None:
+def _remove_if_ended(path: Path) -> bool:
     with open_plain_file(path) as (descriptor, status):
         # MEMWATCH_DIR may name a folder that holds other things, with any suffix.
         never_written = path.suffix == _TEMPORARY and status.st_size == 0
-        is_ours = never_written or os.read(descriptor, 64).startswith((MAGIC, oom.MAGIC))
-        if is_ours and not liveness.is_held(descriptor):
+        starts = *_FORMATS.values(), *_ATTACHMENTS.values()
+        is_ours = never_written or os.read(descriptor, 64).startswith(starts)
+        if is_removed := is_ours and not liveness.is_held(descriptor):
             path.unlink()
+    return is_removed

@@ -3,8 +3,11 @@
 import json
 import struct
 import zlib
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
+from typing import NamedTuple
 
+from memwatch._record.history import SERIES_BYTES
 from memwatch._record.statistics import PHASES, STATISTIC_NAMES, UNKNOWN
 from memwatch._record.typed import from_json
 from memwatch._text import printable
@@ -25,8 +28,10 @@ _CACHING_IS_OFF = 1
 _HAS_MODULES = 2
 _HAS_EXITED = 4
 _IS_COPY = 8
+_HAS_PROFILE = 16
+_ANSWERS = 32
 _MODULES_HEAD = struct.Struct("<II")  # checksum, length
-_MODULE = struct.Struct("<qHBB")  # bytes, the device's position, phase, length of the name
+_MODULE = struct.Struct("<qHBB")  # bytes, the device's position, a tag, length of the name
 _MAX_MODULES = 21
 _MODULE_ROOM = _MAX_MODULES * (_MODULE.size + 200)  # for each device
 _DEVICES_WITH_MODULES = 16
@@ -63,6 +68,7 @@ class Process:
 class Device:
     name: str
     uuid: str
+    capacity_bytes: int | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -76,6 +82,18 @@ class Record:
     modules: dict[Device, dict[tuple[str, str], int]] = field(default_factory=dict)
     has_exited: bool = False  # in good order, as against killed or still running
     is_copy: bool = False
+    has_profile: bool = False
+    answers: bool = False  # `memwatch holders`
+    # Where the profile's summary is in the file, and each device in the order that it goes by.
+    summary_offset: int = field(default=0, compare=False, repr=False)
+    devices: tuple[Device, ...] = field(default=(), compare=False, repr=False)
+
+
+class Summary(NamedTuple):
+    """What every user may know of one device's profile."""
+
+    peak_kinds: dict[str, int]
+    lines: dict[str, int]  # now
 
 
 def encode_head(process: Process, devices: list[Device]) -> bytes:
@@ -118,18 +136,48 @@ def decode(data: bytes) -> Record:
         for device, row in zip(devices, rows, strict=True)
         if max(row) > 0
     }
-    modules = _decode_modules(data, end, devices) if flags & _HAS_MODULES else {}
-    uncached, has_exited, is_copy = (
-        bool(flags & bit) for bit in (_CACHING_IS_OFF, _HAS_EXITED, _IS_COPY)
+    modules: dict[Device, dict[tuple[str, str], int]] = {}
+    for device, own in _decode_section(data, end, devices).items() if flags & _HAS_MODULES else ():
+        sums = modules[device] = {}
+        for name, phase, size_bytes in own:
+            key = name, PHASES[phase] if phase < len(PHASES) else ""
+            sums[key] = sums.get(key, 0) + size_bytes
+    return Record(
+        process,
+        updated_ns / 1e9,
+        caching=not flags & _CACHING_IS_OFF,
+        figures=figures,
+        modules=modules,
+        has_exited=bool(flags & _HAS_EXITED),
+        is_copy=bool(flags & _IS_COPY),
+        has_profile=bool(flags & _HAS_PROFILE),
+        answers=bool(flags & _ANSWERS),
+        summary_offset=end + section_bytes(len(devices)) + (1 + len(devices)) * SERIES_BYTES,
+        devices=tuple(devices),
     )
-    return Record(process, updated_ns / 1e9, not uncached, figures, modules, has_exited, is_copy)
+
+
+def decode_summary(data: bytes, devices: Sequence[Device]) -> dict[Device, Summary]:
+    """Empty until it is first written, and while it is being rewritten."""
+    try:
+        entries = _decode_section(data, 0, devices)
+    except TornFrameError:
+        return {}
+    return {
+        device: Summary(*({name: size for name, tag, size in own if tag == n} for n in (0, 1)))
+        for device, own in entries.items()
+    }
+
+
+def section_bytes(device_count: int) -> int:
+    """The room for the modules, and the same again for the summary."""
+    return _MODULES_HEAD.size + min(device_count, _DEVICES_WITH_MODULES) * _MODULE_ROOM
 
 
 def history_offset(data: bytes) -> tuple[int, list[Device]]:
     """Where the host's series starts, and the devices whose series follow. Needs only the head."""
     head, _, end = _decode_head(data)
-    with_modules = min(len(head.devices), _DEVICES_WITH_MODULES)
-    return end + _MODULES_HEAD.size + with_modules * _MODULE_ROOM, head.devices
+    return end + section_bytes(len(head.devices)), head.devices
 
 
 def as_copy(data: bytes) -> bytes:
@@ -140,10 +188,11 @@ def as_copy(data: bytes) -> bytes:
     return data[:start] + struct.pack("<I", zlib.crc32(frame)) + frame + data[end:]
 
 
-def _decode_modules(
-    data: bytes, start: int, devices: list[Device]
-) -> dict[Device, dict[tuple[str, str], int]]:
-    modules: dict[Device, dict[tuple[str, str], int]] = {}
+def _decode_section(
+    data: bytes, start: int, devices: Sequence[Device]
+) -> dict[Device, list[tuple[str, int, int]]]:
+    """Each entry has a name, a tag and its bytes."""
+    entries: dict[Device, list[tuple[str, int, int]]] = {}
     try:
         checksum, length = _MODULES_HEAD.unpack_from(data, start)
         place = start + _MODULES_HEAD.size
@@ -153,16 +202,14 @@ def _decode_modules(
         for _ in range(_MAX_MODULES * len(devices)):
             if place >= end:
                 break
-            size_bytes, position, phase, name_length = _MODULE.unpack_from(data, place)
+            size_bytes, position, tag, name_length = _MODULE.unpack_from(data, place)
             place += _MODULE.size + name_length
             name = data[place - name_length : place].decode(errors="replace")
-            own = modules.setdefault(devices[position], {})
-            key = name, PHASES[phase] if phase < len(PHASES) else ""
-            if len(own) < _MAX_MODULES:
-                own[key] = own.get(key, 0) + size_bytes
+            if len(own := entries.setdefault(devices[position], [])) < _MAX_MODULES:
+                own.append((name, tag, size_bytes))
     except (struct.error, IndexError) as error:
         raise TornFrameError("cut short") from error
-    return modules
+    return entries
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,10 @@ import os
 import stat
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import MappingProxyType
 from typing import NamedTuple
 
 from memwatch._record import history, liveness
@@ -17,10 +18,13 @@ from memwatch._record.layout import (
     BadRecordError,
     Device,
     Record,
+    Summary,
     TornFrameError,
     decode,
+    decode_summary,
     frame_offset,
     history_offset,
+    section_bytes,
 )
 
 # Keeps one user from filling a reader's memory. A process counts once for each device in use.
@@ -33,6 +37,7 @@ class Entry(NamedTuple):
     record: Record
     alive: bool
     owner: int  # the file's, which unlike the record's `user` cannot be made up
+    summaries: Mapping[Device, Summary] = MappingProxyType({})
 
 
 class Listing(NamedTuple):
@@ -74,12 +79,20 @@ def _read_entry(path: str, ended_since_seconds: float) -> Entry | None:
         if not alive and status.st_mtime < ended_since_seconds:
             frame_offset(os.pread(descriptor, 16, 0))
             return None
-        data = os.pread(descriptor, _USUAL_FIGURES_END, 0)
-        if len(data) == _USUAL_FIGURES_END:
-            with suppress(BadRecordError):
-                return Entry(decode(data), alive, status.st_uid)
-            data = os.pread(descriptor, MAX_FIGURES_END, 0)
-        return Entry(decode(data), alive, status.st_uid)
+        record = _read_record(descriptor)
+        if not record.has_profile:
+            return Entry(record, alive, status.st_uid)
+        data = os.pread(descriptor, section_bytes(len(record.figures)), record.summary_offset)
+        return Entry(record, alive, status.st_uid, decode_summary(data, record.devices))
+
+
+def _read_record(descriptor: int) -> Record:
+    data = os.pread(descriptor, _USUAL_FIGURES_END, 0)
+    if len(data) == _USUAL_FIGURES_END:
+        with suppress(BadRecordError):
+            return decode(data)
+        data = os.pread(descriptor, MAX_FIGURES_END, 0)
+    return decode(data)
 
 
 def read_folder(folder: Path, ended_since_seconds: float = 0) -> Listing:

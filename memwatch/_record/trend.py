@@ -1,13 +1,16 @@
 """Tells a floor that keeps rising from one that has risen and stopped."""
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import accumulate, groupby, pairwise
+from statistics import median
 
 from memwatch._record.history import DeviceSample
 
 LONG_SECONDS = 60  # a shorter rise may be one step, or a cache that is filling
 _PARTS = 8
 _MIN_SAMPLES = 2 * _PARTS
+_BURST_PARTS = 48
+_MIN_BURSTS = 3
 
 
 def steady_rise(floors: Sequence[int]) -> int:
@@ -34,13 +37,49 @@ def leak_rate(history: Sequence[DeviceSample]) -> int | None:
         window = [sample for sample in history if sample.unix_seconds >= end - seconds]
         if len(window) < _MIN_SAMPLES or window[0].unix_seconds == end:
             continue
-        # By time, since old samples are a minute apart and new ones a second.
-        start, length = window[0].unix_seconds, end - window[0].unix_seconds + 1
-        parts: dict[int, list[int]] = {}
-        for sample in window:
-            part = (sample.unix_seconds - start) * _PARTS // length
-            parts.setdefault(part, []).append(sample.floor_allocated_bytes)
-        lows = [min(part) for part in parts.values()]
-        if steady_rise(lows) >= max(1 << 20, lows[-1] // 200):
+        length = end - window[0].unix_seconds + 1
+        lows = _lows(window, _PARTS)
+        if steady_rise(lows) >= _least_rise(lows):
             return (lows[-1] - lows[1]) * _PARTS // (length * (_PARTS - 2))
+    for seconds in (span, span / 2, 600):
+        window = [sample for sample in history if sample.unix_seconds >= end - seconds]
+        if len(window) >= _BURST_PARTS and seconds_of(window) >= 2 * LONG_SECONDS:
+            lows = _lows(window, _BURST_PARTS)
+            if (rise := _rise_in_bursts(lows)) >= _least_rise(lows):
+                return rise // seconds_of(window)
     return 0
+
+
+def _least_rise(lows: Sequence[int]) -> int:
+    return max(1 << 20, lows[-1] // 200)
+
+
+def _lows(window: Sequence[DeviceSample], count: int) -> list[int]:
+    """In parts of equal time, since old samples are a minute apart and new ones a second."""
+    start, length = window[0].unix_seconds, seconds_of(window) + 1
+    parts: dict[int, list[int]] = {}
+    for sample in window:
+        part = (sample.unix_seconds - start) * count // length
+        parts.setdefault(part, []).append(sample.floor_allocated_bytes)
+    return [min(part) for part in parts.values()]
+
+
+def _rise_in_bursts(lows: Sequence[int]) -> int:
+    """How far they rose, if in several like steps of which the next is not overdue, or else 0."""
+    # Only what was never given back counts. The first part may include building the model.
+    kept = [*accumulate(reversed(lows[1:]), min)][::-1]
+    noise = (kept[-1] - kept[0]) // (4 * len(kept)) if kept else 0
+    steps, pauses = [], [0]
+    rises = (later - earlier for earlier, later in pairwise(kept))
+    for is_rising, run in groupby(rises, lambda rise: rise > noise):
+        if is_rising:
+            steps.append(sum(run))
+            pauses.append(0)
+        else:
+            pauses[-1] = len([*run])
+    if len(steps) < _MIN_BURSTS:
+        return 0
+    alike = [step for step in steps if 3 * step >= median(steps) >= step / 3]
+    is_going_on = 3 * steps[-1] >= median(steps) and pauses[-1] <= 1.5 * max(pauses[1:-1]) + 1
+    # By the median, since a burst that is under way also holds what it will give back.
+    return int(median(alike)) * len(alike) if len(alike) >= _MIN_BURSTS and is_going_on else 0

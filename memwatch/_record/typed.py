@@ -25,6 +25,8 @@ def _build(kind: Any, value: Any, max_length: int) -> Any:
     if kind is str:
         # JSON can spell a lone surrogate, which no output could carry.
         is_right = type(value) is str and len(value) <= max_length and value.encode() is not None
+    elif kind is bool:
+        is_right = type(value) is bool
     elif kind is int:
         is_right = type(value) is int and abs(value) < 1 << 63
     elif hasattr(kind, "__dataclass_fields__"):

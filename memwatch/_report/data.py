@@ -4,6 +4,7 @@ import json
 from dataclasses import asdict
 from typing import Any
 
+from memwatch._profile.profile import Profile
 from memwatch._report.survey import DeviceView, ProcessView, Survey
 
 _VERSION = 1
@@ -34,5 +35,13 @@ def _device(view: DeviceView) -> dict[str, Any]:
             {"module": module, "phase": phase, "allocated_bytes": size_bytes}
             for (module, phase), size_bytes in view.modules.items()
         ],
+        "peak_kinds": view.peak_kinds,
+        "peak": view.peak and _profile(view.peak),
+        "grown": view.grown and _profile(view.grown),
         "history": [sample._asdict() for sample in view.history],
     }
+
+
+def _profile(profile: Profile) -> dict[str, Any]:
+    when = {name: getattr(profile, name) for name in ("unix_seconds", "step", "phase", "line")}
+    return {"total_bytes": profile.total_bytes, **when, "lines": profile.by("line")}

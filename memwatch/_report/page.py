@@ -1,4 +1,4 @@
-"""`memwatch report --html`: one page that needs no script and no other file."""
+"""`memwatch report --html`: one page that needs no other file."""
 
 import time
 from importlib.resources import files
@@ -7,6 +7,7 @@ from pathlib import Path
 import jinja2
 
 from memwatch._errors import MemwatchError
+from memwatch._profile import flame_graph
 from memwatch._report import plots
 from memwatch._report.survey import Survey
 from memwatch._sizes import format_size
@@ -18,7 +19,9 @@ def as_html(survey: Survey) -> str:
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
     environment.filters.update(size=format_size, printable=printable)
-    environment.globals.update(plural=plural, format_time=format_time, plots=plots)
+    environment.globals.update(
+        plural=plural, format_time=format_time, plots=plots, flame_graph=flame_graph.figure
+    )
     # A job's ranks share one scale, so that the odd one out can be seen.
     tops: dict[tuple[str, str, bool], int] = {}
     for view in survey.processes:
@@ -26,7 +29,8 @@ def as_html(survey: Survey) -> str:
             key = view.process.job_name, view.process.job_id, device.device.name == "cpu"
             tops[key] = max([tops.get(key, 0), *(s.peak_reserved_bytes for s in device.history)])
     template = environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
-    return template.render(survey=survey, tops=tops, now=time.time())
+    head = flame_graph.head(files(__package__).joinpath("plots.js").read_text("utf-8"))
+    return template.render(head=head, survey=survey, tops=tops, now=time.time())
 
 
 def write_page(survey: Survey, path: Path) -> None:

@@ -10,13 +10,14 @@ from pathlib import Path
 from memwatch._errors import MemwatchError
 from memwatch._host.joining import join
 from memwatch._host.nvml import Gpu, GpuSource
-from memwatch._record import layout, oom
+from memwatch._profile.profile import Profile
+from memwatch._record import layout, oom, profile
 from memwatch._record.history import DeviceSample, HostSample
 from memwatch._record.layout import BadRecordError, Device, Process
 from memwatch._record.reader import Entry, read_folder, read_history
 from memwatch._record.trend import LONG_SECONDS, leak_rate, seconds_of
 from memwatch._sizes import format_size
-from memwatch._text import format_duration, format_time
+from memwatch._text import format_duration, format_time, printable
 
 RUNNING, EXITED, KILLED, HOST_KILLED = "running", "exited", "killed", "killed for host memory"
 UNKNOWN = "unknown"
@@ -38,6 +39,20 @@ class DeviceView:
     modules: dict[tuple[str, str], int]
     history: list[DeviceSample]
     leak_bytes_per_second: int | None
+    peak_kinds: dict[str, int] = field(default_factory=dict)
+    # These need the profile's file, which is private.
+    peak: Profile | None = None
+    grown: Profile | None = None  # only for a leak
+
+    def describe_figures(self) -> str:
+        shown = ((title, self.figures.get(key)) for title, key in HEADLINE_FIGURES.items())
+        return ", ".join(
+            f"{title} {format_size(size)}" for title, size in shown if size is not None
+        )
+
+    def describe_kinds(self) -> str:
+        kinds = self.peak_kinds.items()
+        return printable(", ".join(f"{kind} {format_size(size)}" for kind, size in kinds))
 
     def describe_trend(self) -> str:
         if not (rate := self.leak_bytes_per_second):
@@ -111,7 +126,11 @@ class Survey:
 
 
 def survey(
-    folders: Sequence[Path], ask_driver: GpuSource, ended_since_seconds: float = 0
+    folders: Sequence[Path],
+    ask_driver: GpuSource,
+    ended_since_seconds: float = 0,
+    *,
+    with_profiles: bool = True,
 ) -> Survey:
     entries: dict[str, tuple[Entry, Path]] = {}
     reports: dict[tuple[str, str, int], oom.OomReport] = {}
@@ -144,6 +163,14 @@ def survey(
         uid: _view(entry, folder, {d: figures[uid, d] for d in entry.record.figures})
         for uid, (entry, folder) in entries.items()
     }
+    for uid, (entry, folder) in entries.items() if with_profiles else ():
+        path = folder / (uid + profile.SUFFIX)
+        try:
+            _add_profiles(views[uid], profile.read_profile(path, entry.owner))
+        except (FileNotFoundError, PermissionError):
+            pass
+        except (OSError, BadRecordError) as error:
+            skipped[str(path)] = str(error)
     for (uid, _, _), report in sorted(reports.items(), key=lambda item: item[1].unix_seconds):
         views.setdefault(uid, ProcessView(report.process)).ooms.append(report)
     shown = [view for view in views.values() if view.devices or view.ooms]
@@ -160,7 +187,8 @@ def _view(entry: Entry, folder: Path, figures: dict[Device, dict[str, int]]) -> 
         history = histories.get(device, [])
         modules = record.modules.get(device, {})
         rate = leak_rate(history) if seconds_of(history) >= LONG_SECONDS else None
-        view.devices.append(DeviceView(device, own, modules, history, rate))
+        kinds = entry.summaries[device].peak_kinds if device in entry.summaries else {}
+        view.devices.append(DeviceView(device, own, modules, history, rate, kinds))
     is_fresh_copy = record.is_copy and time.time() - record.updated_seconds < _COPY_IS_FRESH_SECONDS
     if record.has_exited:
         view.state = EXITED
@@ -169,6 +197,15 @@ def _view(entry: Entry, folder: Path, figures: dict[Device, dict[str, int]]) -> 
     else:
         view.state = HOST_KILLED if any(map(_is_short_of_memory, view.host[-2:])) else KILLED
     return view
+
+
+def _add_profiles(process: ProcessView, views: list[profile.View]) -> None:
+    found = {(view.device, view.name): Profile._of(view) for view in views if view.sites}
+    for view in process.devices:
+        if peak := found.get((view.device.name, "peak")):
+            view.peak, view.peak_kinds = peak, peak.by("kind")
+        if view.leak_bytes_per_second:
+            view.grown = found.get((view.device.name, "grown"))
 
 
 def _is_short_of_memory(sample: HostSample) -> bool:

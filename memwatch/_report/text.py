@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 
 from memwatch._record.oom import OomReport
-from memwatch._report.survey import HEADLINE_FIGURES, DeviceView, ProcessView, Survey
+from memwatch._report.survey import DeviceView, ProcessView, Survey
 from memwatch._sizes import format_size
 from memwatch._text import format_duration, format_time, plural, printable, sparkline
 
 _SPARKLINE_WIDTH = 60
+_LINES = 5
 
 
 def as_text(survey: Survey) -> str:
@@ -33,15 +34,19 @@ def _process(view: ProcessView) -> Iterator[str]:
 
 
 def _device(view: DeviceView) -> Iterator[str]:
-    figures = ", ".join(
-        f"{title} {format_size(view.figures[key])}"
-        for title, key in HEADLINE_FIGURES.items()
-        if key in view.figures
-    )
-    yield printable(f"  {view.device.name}: {figures}; {view.describe_trend()}.")
+    yield printable(f"  {view.device.name}: {view.describe_figures()}; {view.describe_trend()}.")
+    if view.grown:
+        yield "    Lines that keep growing:"
+        yield from (f"    {line}" for line in view.grown._table("line", _LINES))
+    if view.peak_kinds:
+        yield f"    The peak{view.peak._when() if view.peak else ''}:"
+        yield f"      {view.describe_kinds()}"
+    if view.peak:
+        yield from (f"    {line}" for line in view.peak._table("line", _LINES))
+    yield from ["    By module:"] * bool(view.modules)
     largest = sorted(view.modules.items(), key=lambda item: -item[1])[:5]
     for (module, phase), size_bytes in largest:
-        yield printable(f"    {format_size(size_bytes):>11}  {module} {phase}".rstrip())
+        yield printable(f"    {format_size(size_bytes):>13}  {module} {phase}".rstrip())
 
 
 def _oom(report: OomReport) -> Iterator[str]:

@@ -13,7 +13,7 @@ class Files:
 
     def __init__(self, without_gil: ctypes.CDLL) -> None:
         self._read = bind(without_gil, "read_file", c_int, c_char_p, c_char_p, POINTER(c_ssize_t))
-        self._create = bind(without_gil, "create_file", c_int, c_char_p, c_char_p, c_size_t)
+        self._create = bind(without_gil, "create_file", c_int, c_char_p, c_char_p, c_size_t, c_int)
 
     def read(self, path: Path) -> bytes:
         size = c_ssize_t(path.stat().st_size)
@@ -21,8 +21,8 @@ class Files:
         _check(self._read(os.fsencode(path), data, size))
         return data.raw[: size.value]
 
-    def create(self, path: Path, data: bytes) -> None:
-        _check(self._create(os.fsencode(path), data, len(data)))
+    def create(self, path: Path, data: bytes, mode: int = 0o666) -> None:
+        _check(self._create(os.fsencode(path), data, len(data), mode))
 
 
 def _check(error: int) -> None:

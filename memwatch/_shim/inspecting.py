@@ -1,10 +1,8 @@
-"""The bridge to the shim's watches over tests, and to its facts of an OOM: api_inspecting.cpp."""
+"""The bridge to the shim's trackers of tests, and its facts of an OOM: api/inspecting.cpp."""
 
 import ctypes
-import os
-import sys
-from collections.abc import Callable, Iterable
-from ctypes import POINTER, c_bool, c_char_p, c_int, c_int64, c_uint32, c_void_p
+from collections.abc import Callable
+from ctypes import POINTER, c_bool, c_int, c_int64, c_uint32, c_void_p
 from functools import partial
 from typing import NamedTuple
 
@@ -15,15 +13,6 @@ from memwatch._shim.calling import ERROR, bind, read_rows
 _SCALES = 7
 _FLOORS_KEPT = 64
 
-# Offsets of: the top frame in a thread state, or of its _PyCFrame and then of the frame in that;
-# and in a frame, its caller, code and instruction. Other Pythons take a slower path.
-_FRAME_LAYOUTS: dict[object, tuple[int, ...]] = {
-    (3, 10): (24, -1, 24, 32, 96),
-    (3, 11): (56, 8, 48, 32, 56),
-    (3, 12): (56, 0, 8, 0, 56),
-    **dict.fromkeys([(3, 13), (3, 14), (3, 15)], (72, -1, 8, 0, 56)),
-}
-
 _Reporter = ctypes.CFUNCTYPE(None)
 
 
@@ -33,7 +22,7 @@ class Block(NamedTuple):
     address: int  # 0 once it has been freed
     size_bytes: int
     serial: int
-    place: int
+    site: int
     account: int
 
 
@@ -52,18 +41,13 @@ class OomFacts(NamedTuple):
 
 class Inspecting:
     def __init__(self, dll: ctypes.CDLL, without_gil: ctypes.CDLL) -> None:
-        # Takes whether to record the Python line of each allocation.
-        self.start_tracking: Callable[[bool], None] = bind(
-            without_gil, "start_tracking", ERROR, c_bool
-        )
+        self.start_tracking: Callable[[], None] = bind(without_gil, "start_tracking", ERROR)
         self.stop_tracking: Callable[[], None] = bind(dll, "stop_tracking", None)
         # Takes a device and a block's address. 0 if the block is charged to no module.
         self.account_of_block: Callable[[int, int], int] = bind(
             dll, "account_of_block", c_uint32, c_int, c_void_p
         )
         self.oom_is_waiting: Callable[[], bool] = bind(dll, "cuda_oom_is_waiting", c_bool)
-        self._set_origin_paths = bind(dll, "set_origin_paths", ERROR, *[c_char_p] * 3, c_void_p)
-        self._origin_text = bind(dll, "origin_text", c_char_p, c_uint32)
         self._settle_trackers = bind(dll, "settle_trackers", ERROR, c_bool)
         self._read_tracker = bind(
             dll, "read_tracker", c_int64, c_int, c_bool, POINTER(c_int64), c_void_p, c_int64
@@ -71,15 +55,6 @@ class Inspecting:
         self._set_oom_reporter = bind(dll, "set_cuda_oom_reporter", None, _Reporter)
         self._take_oom = bind(dll, "take_cuda_oom", c_bool, c_void_p, c_bool)
         self._reporters: list[object] = []  # never freed, since the shim may be calling one
-
-    def set_origin_paths(self, *kinds: Iterable[str]) -> None:
-        """The libraries, the exceptions and the compilers: see csrc/diagnostics/origins.h."""
-        texts = (os.fsencode("\n".join(kind)) for kind in kinds)
-        version = None if sys.abiflags else sys.version_info[:2]  # a debug build's layout differs
-        self._set_origin_paths(*texts, (c_int64 * 5)(*_FRAME_LAYOUTS.get(version, [-1])))
-
-    def origin_text(self, place: int) -> str:
-        return os.fsdecode(self._origin_text(place))
 
     def settle_trackers(self, *, restart_peaks: bool = False) -> None:
         """Takes cuBLAS workspaces out of the test's figures. Call it before reading them."""

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from ctypes import POINTER, c_bool, c_char_p, c_int, c_int64, c_size_t, py_object
 from pathlib import Path
+from typing import NamedTuple
 
 from memwatch._errors import MemwatchError
 from memwatch._record.statistics import SNAPSHOT_STATISTICS
@@ -17,6 +18,7 @@ from memwatch._shim.calling import ERROR, Figures, bind
 from memwatch._shim.files import Files
 from memwatch._shim.inspecting import Inspecting
 from memwatch._shim.nodes import NodeReader
+from memwatch._shim.profiling import Profiling
 from memwatch._shim.tracing import Tracing
 
 # As in csrc/core/ledger.h.
@@ -26,6 +28,14 @@ SNAPSHOT_WINDOW = 1
 
 _FiguresBuffer = c_int64 * len(SNAPSHOT_STATISTICS)
 _unpack = struct.Struct(f"{len(SNAPSHOT_STATISTICS)}q").unpack
+
+
+class ProfilePlace(NamedTuple):
+    """As in csrc/record/profile_file.h."""
+
+    path: Path
+    temporary: Path
+    mode: int
 
 
 def _load_failure(error: OSError) -> MemwatchError:
@@ -50,6 +60,7 @@ class Library:
             bind(dll, "disown_stderr", None)()
         self.files = Files(without_gil)
         self.tracing = Tracing(dll, without_gil)
+        self.profiling = Profiling(dll, without_gil)
         self.inspecting = Inspecting(dll, without_gil)
 
         self.count_cpu: Callable[[], None] = bind(dll, "count_cpu", ERROR)
@@ -81,7 +92,9 @@ class Library:
         self._open_window = bind(dll, "open_window", ERROR, c_int, POINTER(c_int64), figures)
         self._close_window = bind(dll, "close_window", None, c_int, c_int64, figures)
         self._reset_peaks = bind(dll, "reset_peaks", None, c_int, c_int)
-        self._publish_once = bind(without_gil, "publish_once", ERROR, *record, c_char_p)
+        self._publish_once = bind(
+            without_gil, "publish_once", ERROR, *record, *[c_char_p] * 3, c_int
+        )
         self._start_publishing = bind(without_gil, "start_publishing", ERROR, *record)
         self._listen = bind(without_gil, "listen", ERROR, c_char_p, strings, strings, c_bool)
         # With no argument types, since checking them would double the cost of the call.
@@ -123,10 +136,13 @@ class Library:
         first, last = (CPU, MAX_CUDA_DEVICES - 1) if device is None else (device, device)
         self._reset_peaks(first, last)
 
-    def publish_once(self, descriptor: int, offset: int, devices: list[int], cgroup: str) -> None:
+    def publish_once(
+        self, descriptor: int, offset: int, devices: list[int], cgroup: str, profile: ProfilePlace
+    ) -> None:
         """`devices` are in rising order."""
         numbers = (c_int * len(devices))(*devices)
-        self._publish_once(descriptor, offset, numbers, len(devices), os.fsencode(cgroup))
+        paths = map(os.fsencode, (cgroup, str(profile.path), str(profile.temporary)))
+        self._publish_once(descriptor, offset, numbers, len(devices), *paths, profile.mode)
 
     def start_publishing(self, descriptor: int, offset: int, devices: list[int]) -> None:
         self._start_publishing(descriptor, offset, (c_int * len(devices))(*devices), len(devices))

@@ -1,7 +1,7 @@
 """enable(): what MEMWATCH=1 does."""
 
 from memwatch._errors import MemwatchError, describe, warn, warn_unwatched
-from memwatch._runtime import counting, devices
+from memwatch._runtime import counting, devices, profiling
 from memwatch._runtime.dynamo import breaks_the_graph
 from memwatch._settings import Settings, current_settings
 from memwatch._startup.managing import manage_cuda
@@ -12,7 +12,7 @@ _enabled: bool | None = None
 
 @breaks_the_graph
 def enable() -> bool:
-    """Do what MEMWATCH=1 does, at any time: count, write a record, and release graph pools.
+    """Do what MEMWATCH=1 does, at any time: count, profile, write a record, release graph pools.
 
     Returns whether every watched device is counted. Like the variable, it never raises: a fault
     costs one line on stderr. Further calls change nothing.
@@ -37,6 +37,11 @@ def _enable() -> bool:
             counted.append(kind)
     if "cuda" in counted:
         manage_cuda(counting.library(), settings)
+    if counted and settings.profile != "off":
+        try:
+            profiling.start(settings.profile or "sampled")
+        except Exception as error:
+            warn(f"{describe(error)} Counting goes on.")
     if counted and (settings.charges_modules or settings.nvtx or settings.timeline_dir):
         _start_spans(settings)
     if counted:

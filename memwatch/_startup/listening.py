@@ -11,6 +11,7 @@ from pathlib import Path
 
 from memwatch._errors import MemwatchError, describe, reraise_if_from_job, warn
 from memwatch._record.folder import make_folder
+from memwatch._settings import Settings
 from memwatch._shim.library import Library
 from memwatch._threads import call_with_timeout
 
@@ -29,8 +30,9 @@ _NOT_INHERITED = ("MEMWATCH", "PYTHONPATH", "PYTHONINSPECT", "PROMETHEUS_", "pro
 
 
 class Listener:
-    def __init__(self, shim: Library, host: str, port: int, folder: Path) -> None:
-        self._shim, self._host, self._port, self._folder = shim, host, port, folder
+    def __init__(self, shim: Library, host: str, port: int, settings: Settings) -> None:
+        self._shim, self._host, self._port = shim, host, port
+        self._folder, self._serves_pprof = settings.record_dir, settings.pprof
 
     def join(self, *, has_record: bool) -> None:
         """Called first as the job starts, so that the port answers before CUDA is in use.
@@ -63,5 +65,6 @@ class Listener:
         entries = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
         installed_first = sorted(entries, key=lambda entry: "-packages" not in entry)
         path = [str(Path(__file__).parents[2]), *installed_first]
-        arguments = json.dumps([path, name, self._host, self._port, str(self._folder)])
+        served = str(self._folder), self._serves_pprof
+        arguments = json.dumps([path, name, self._host, self._port, *served])
         return [sys.executable, "-S", "-c", _BOOTSTRAP, arguments]

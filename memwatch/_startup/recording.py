@@ -13,14 +13,15 @@ import torch
 from memwatch._errors import MemwatchError, describe, reraise_if_from_job, warn, warn_unwatched
 from memwatch._host.cgroup import limiting_cgroup
 from memwatch._postmortem.reporter import Reporter
-from memwatch._record import folder
+from memwatch._record import folder, profile
 from memwatch._record.layout import Device, Process, encode_head
 from memwatch._record.statistics import UNKNOWN
 from memwatch._runtime import counting, devices
 from memwatch._runtime.identity import describe_process
 from memwatch._settings import Settings
-from memwatch._shim.library import CPU, Library
+from memwatch._shim.library import CPU, Library, ProfilePlace
 from memwatch._startup import roles
+from memwatch._startup.answering import Answerer
 from memwatch._startup.copying import Copier
 from memwatch._threads import call_with_timeout, native_lock
 
@@ -46,6 +47,7 @@ class Recorder:
         self._timeline: ProcessTimeline | None = None
         self._reporter: Reporter | None = None
         self._copier: Copier | None = None
+        self._answerer: Answerer | None = None
         self._record_lock = native_lock()
         self._is_open = False
 
@@ -58,7 +60,7 @@ class Recorder:
         if self._settings.listen:
             from memwatch._startup.listening import Listener
 
-            self._listener = Listener(self._shim, *self._settings.listen, self._settings.record_dir)
+            self._listener = Listener(self._shim, *self._settings.listen, self._settings)
             self._listener.join(has_record=False)
         roles.on_rank_known(self._set_rank)
         if "cuda" in self._kinds:
@@ -106,6 +108,7 @@ class Recorder:
         if (process := self._own_process()) is None:
             process = describe_process(self._settings)
             self._reporter = self._copier = None
+            self._answerer = Answerer(self._shim, self._settings.record_dir, process.process_uid)
             self._record_lock = native_lock()
             self._close_before_os_exit()
         if self._rank and self._rank[0] == process.pid:
@@ -128,12 +131,16 @@ class Recorder:
                 return
             cgroup = limiting_cgroup()
             head = encode_head(process, list(listed.values()))
+            beside = self._settings.record_dir / (process.process_uid + profile.SUFFIX)
+            # Stacks show source paths. But an exporter that serves them may be another user.
+            mode = 0o644 if self._settings.pprof else 0o600
+            place = ProfilePlace(beside, folder.temporary_for(beside), mode)
             path = folder.create_record(
                 self._settings.record_dir,
                 process.process_uid,
                 head,
                 fill=lambda descriptor: self._shim.publish_once(
-                    descriptor, len(head), list(listed), cgroup
+                    descriptor, len(head), list(listed), cgroup, place
                 ),
                 keep=lambda descriptor: self._shim.start_publishing(
                     descriptor, len(head), list(listed)
@@ -150,6 +157,8 @@ class Recorder:
             return
         self._is_open = False
         self._shim.stop_publishing()
+        if self._answerer:
+            self._answerer.finish()
         if self._reporter:
             self._reporter.finish()
         if self._timeline:
@@ -168,8 +177,8 @@ class Recorder:
             warn_unwatched(counting.allocator_replaced_error())
         elif with_gpus:
             for index in range(torch._C._cuda_getDeviceCount()):
-                uuid = torch.cuda.get_device_properties(index).uuid
-                listed[index] = Device(devices.name_of(index), f"GPU-{uuid}")
+                gpu = torch.cuda.get_device_properties(index)
+                listed[index] = Device(devices.name_of(index), f"GPU-{gpu.uuid}", gpu.total_memory)
         return listed
 
     def _close_before_os_exit(self) -> None:

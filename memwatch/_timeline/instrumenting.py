@@ -1,6 +1,6 @@
 """Installs the hooks that make spans. They stay, and cost little while no span is wanted."""
 
-from memwatch._runtime import counting
+from memwatch._runtime import counting, profiling
 from memwatch._shim.sources import torch_has_cuda
 from memwatch._shim.tracing import Tracing
 from memwatch._timeline.graphs import instrument_graphs
@@ -16,6 +16,7 @@ def instrument_spans() -> Tracing:
             tracing.follow_autograd()
             counting.tracing = tracing
             instrument_modules(tracing)
+            profiling.update_landmarks()
             instrument_regions(tracing)
             if torch_has_cuda():
                 instrument_graphs(tracing)

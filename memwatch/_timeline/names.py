@@ -7,16 +7,14 @@ runs none of the job's code, and copes with a module that is half initialised or
 import weakref
 from functools import partial
 from time import monotonic  # now, before a test can put a mock in its place
-from typing import Any
 
 from torch import nn
 
 from memwatch._runtime.dynamo import never_compiled
-from memwatch._runtime.objects import live_instances, own_attributes, when_freed
+from memwatch._runtime.module_tree import children_of, table_of, wraps
+from memwatch._runtime.objects import live_instances, when_freed
 from memwatch._shim.tracing import Tracing
 
-# Where a wrapper keeps the module that it stands for. These are left out of paths.
-_WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 _PARTS = ("_modules", "_parameters")
 _FREE_SEARCHES = 8
 # After those, searches take at most this share of the time, for jobs that make modules as they go.
@@ -44,13 +42,13 @@ class Names:
         """A job may call only a model's parts, and a part has no link to its owner."""
         started = monotonic()
         # A transform or a loss is seldom a model's part, and must not use up the free searches.
-        is_free = self._searches < _FREE_SEARCHES and any(_table(module, name) for name in _PARTS)
+        is_free = self._searches < _FREE_SEARCHES and any(table_of(module, name) for name in _PARTS)
         if not is_free and started < self._next_search:
             return module
         owners = {
             id(child): owner
             for owner in live_instances(nn.Module)
-            for _, child in _children(owner)
+            for _, child in children_of(owner)
             if type(owner).__name__ != "GraphModule"
         }
         self._searches += is_free
@@ -66,10 +64,10 @@ class Names:
             module, path = waiting.pop()
             if id(module) in texts:  # a shared module keeps its first path
                 continue
-            compiled = dict(_children(module)).get("_orig_mod", module)
+            compiled = dict(children_of(module)).get("_orig_mod", module)
             texts[id(module)] = module, path or type(compiled).__name__
-            for name, child in reversed(_children(module)):
-                is_wrapped = _wraps(module, name)
+            for name, child in reversed(children_of(module)):
+                is_wrapped = wraps(module, name)
                 waiting.append((child, path if is_wrapped else f"{path}.{name}".lstrip(".")))
         own_root = weakref.ref(root)
         for key, (module, text) in texts.items():
@@ -84,26 +82,5 @@ class Names:
         if key not in self._references:
             tables = self.keys, self._roots, self._references
             self._references[key] = when_freed(module, *(partial(t.pop, key, None) for t in tables))
-        is_wrapper = any(_wraps(module, name) for name, _ in _children(module))
+        is_wrapper = any(wraps(module, name) for name, _ in children_of(module))
         self.keys[key] = self._tracing.module_key(text, is_wrapper=is_wrapper)
-
-
-def _wraps(module: nn.Module, child_name: str) -> bool:
-    parallel = nn.DataParallel, nn.parallel.DistributedDataParallel
-    return child_name in _WRAPPED or (child_name == "module" and issubclass(type(module), parallel))
-
-
-def _table(module: nn.Module, name: str) -> dict[Any, Any]:
-    """A copy of `_modules` or `_parameters`, made in one step under the GIL."""
-    table: Any = own_attributes(module).get(name)
-    if not issubclass(type(table), dict):  # as in a scripted module
-        table = own_attributes(table).get("_python_modules")
-    return dict.copy(table) if issubclass(type(table), dict) else {}
-
-
-def _children(module: nn.Module) -> list[tuple[str, nn.Module]]:
-    return [
-        (name, child)
-        for name, child in _table(module, "_modules").items()
-        if type(name) is str and issubclass(type(child), nn.Module)
-    ]

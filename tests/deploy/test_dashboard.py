@@ -67,6 +67,7 @@ def test_every_query_stays_readable_at_512_ranks(tmp_path):
         for name in served:
             labels = gpu if "_gpu_" in name else process
             labels += f', module="layer{rank}"' * ("module" in name)
+            labels += f', line="model.py:{rank}"' * ("_line_" in name)
             values = "1x6" if name.endswith("_up") else f"{rank}+1x6"
             series[f"{name}{{{labels}}}"] = values
     cases = [

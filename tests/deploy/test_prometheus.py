@@ -108,7 +108,10 @@ def test_every_query_of_every_panel_returns_the_expected_data(python, tmp_path):
     closest = panel("Closest to OOM")
     assert (set(closest), closest[who[0]]) == (set(who), free + 200)
     assert panel("Top modules", rank="0|2") == {"Layer forward": 300}
-    assert unchecked == set()
+    assert panel("Top lines", rank="0|2") == {"ranks.py ranks.py:14": 300}
+    kinds = prometheus.ask(QUERIES["What each peak was made of", ""], rank="2")
+    assert {labels["kind"]: mib for labels, mib in kinds} == {"activations": 300, "other": 200}
+    assert unchecked == {"What each peak was made of"}
 
     firing = {(m["alertname"], m["rank"]) for m, _ in prometheus.ask("ALERTS")}
     assert firing == {("MemwatchOutOfMemory", "2")}

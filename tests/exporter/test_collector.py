@@ -44,7 +44,9 @@ def collect(folder, now=1010):
 
 
 def test_the_metrics_are_spelled_as_released(records):
-    with running(records, FIGURES, modules=module_bytes("layer1.0.conv1", 1000), **OURS):
+    summary = module_bytes("activations", 1002, phase=0) + module_bytes("model.py:88", 1000)
+    modules = module_bytes("layer1.0.conv1", 1000)
+    with running(records, FIGURES, modules=modules, summary=summary, **OURS):
         text = exposition(records)
     text = text.replace(f'pid="{os.getpid()}"', 'pid="4242"')
     text = text.replace(f'hostname="{os.uname().nodename}"', 'hostname="node1"')

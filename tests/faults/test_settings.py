@@ -20,6 +20,8 @@ GOOD = {
     "MEMWATCH_TIMELINE_MAX_SIZE": "2 mib",
     "MEMWATCH_TIMELINE_GPU_DEPTH": "all",
     "MEMWATCH_NVTX": "on",
+    "MEMWATCH_PROFILE": "exact",
+    "MEMWATCH_PPROF": "on",
     "MEMWATCH_CACHE_DIR": "/d",
 }
 TAKE_ANY_TEXT = {name for name, value in GOOD.items() if "/" in value} | {"MEMWATCH_JOB"}

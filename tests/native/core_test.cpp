@@ -4,6 +4,7 @@
 
 #include <cassert>
 #include <map>
+#include <random>
 #include <string>
 #include <thread>
 
@@ -11,6 +12,8 @@
 #include "core/events.cpp"
 #include "core/labels.cpp"
 #include "core/ledger.cpp"
+#include "core/profile.h"
+#include "core/sites.cpp"
 
 using namespace memwatch;
 
@@ -44,29 +47,68 @@ static void a_free_that_is_counted_early_is_counted_once() {
 }
 
 static void balances_add_up_to_what_is_allocated() {
-  ledger.allocate_direct(at(1), 10);
-  is_charging = true;
-  current_account.account = 7;
-  for (uintptr_t address = 2; address < 102; ++address) ledger.allocate_direct(at(address), 20);
+  ledger.allocate_direct(at(1), 10, {});
+  for (uintptr_t address = 2; address < 102; ++address)
+    ledger.allocate_direct(at(address), 20, {7});
   for (uintptr_t address = 2; address < 52; ++address) ledger.free_direct(at(address), false);
-  ledger.allocate_direct(at(101), 5);  // whose last block was freed unseen
+  ledger.allocate_direct(at(101), 5, {7});  // whose last block was freed unseen
   std::vector<Balance> balances;
   assert(ledger.read(kLifetimeWindow, balances).allocated_bytes == 995);
   assert(balances.size() == 2 && balances[0].account == 7 && balances[0].bytes == 985);
   assert(balances[1].account == kNoAccount && balances[1].bytes == 10);
 }
 
+static void the_peaks_sites_are_those_of_a_copy_made_at_it() {
+  std::mt19937 random(0);
+  std::map<uintptr_t, std::pair<SiteId, int64_t>> live;
+  std::map<SiteId, int64_t> now, at_peak;
+  int64_t total = 0, peak = 0;
+  for (int i = 0; i < 100'000; ++i) {
+    const uintptr_t address = 512 * (1 + random() % (i < 50'000 ? 20'000 : 300));
+    if (const auto block = live.extract(address)) {
+      ledger.free_direct(at(address), false);
+      now[block.mapped().first] -= block.mapped().second, total -= block.mapped().second;
+    } else {
+      const auto [site, size] = live[address] = {20 + random() % 30, 1 + random() % 1000};
+      ledger.allocate_direct(at(address), size, {kNoAccount, site});
+      now[site] += size, total += size;
+    }
+    if (i % 30'000 == 0) ledger.restart_window(kSnapshotWindow), peak = -1;
+    if (total > peak) peak = total, at_peak = now;
+    if (i % 100 != 0) continue;
+    const Moment moment = profile::read(0, Composition::kSnapshotPeak);
+    int64_t sum = 0;
+    for (const auto& [site, usage] : moment.sites)
+      sum += usage.bytes, assert(usage.bytes == at_peak[site]);
+    assert(moment.total_bytes == peak && sum == peak);
+  }
+  const int64_t highest = ledger.read(kLifetimeWindow).peak_allocated_bytes;
+  assert(profile::read(0, Composition::kLifetimePeak).total_bytes == highest);
+}
+
+static void estimates_are_made_to_add_up_to_the_total() {
+  profile_mode = ProfileMode::kSampled;
+  const auto bytes_with = [](int64_t total) {
+    std::vector<int64_t> bytes;
+    const Moment moment{total, 0, 0, 0, {{20, {100, 0}}, {21, {0, 200}}, {22, {0, 100}}}};
+    for (const auto& [site, usage] : profile::balanced(moment).sites) bytes.push_back(usage.bytes);
+    return bytes;
+  };
+  assert((bytes_with(450) == std::vector<int64_t>{100, 200, 100, 50}));
+  assert((bytes_with(251) == std::vector<int64_t>{100, 100, 51}));
+}
+
 static void an_observer_sees_each_free_once() {
   static std::vector<int64_t> sizes;
   struct Observer : BlockObserver {
-    void allocated(Block& block) override { block.place = 3; }
+    void allocated(Block& block) override { block.serial = 3; }
     void freed(const Block& block) override { sizes.push_back(block.size); }
   };
   ledger.set_cached_allocated(100, Subject::kUnlisted);
   ledger.set_observer(std::make_unique<Observer>());
   assert(ledger.list(at(1), {60, 50}) && !ledger.list(at(1), {1, 1}));
   const auto block = ledger.unlist(at(1));
-  assert(block->place == 3 && !ledger.lists(at(1)));
+  assert(block->serial == 3 && !ledger.lists(at(1)));
   ledger.set_cached_allocated(40, subject_of(block));
   ledger.set_cached_allocated(0, subject_of(ledger.unlist(at(2))));
   assert((sizes == std::vector<int64_t>{60, 40}));
@@ -107,7 +149,7 @@ static int status_of_child(void (*work)()) {
 
 static void a_forked_child_finds_no_lock_held() {
   std::thread([] {
-    for (;;) ledger.allocate_direct(at(1), 1), labels::intern("busy", false);
+    for (;;) ledger.allocate_direct(at(1), 1, {}), labels::intern("busy", false);
   }).detach();
   for (int i = 0; i < 100; ++i) {
     assert(status_of_child([] { ledger.read(kLifetimeWindow), labels::text_of(0); }) == 0);
@@ -128,6 +170,8 @@ int main(int, char** arguments) {
       CASE(each_window_has_its_own_peak),
       CASE(a_free_that_is_counted_early_is_counted_once),
       CASE(balances_add_up_to_what_is_allocated),
+      CASE(the_peaks_sites_are_those_of_a_copy_made_at_it),
+      CASE(estimates_are_made_to_add_up_to_the_total),
       CASE(an_observer_sees_each_free_once),
       CASE(floors_keep_the_lowest_level_of_each_stretch),
       CASE(a_full_queue_loses_no_spike),

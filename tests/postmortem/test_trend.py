@@ -28,6 +28,31 @@ def test_a_leak_is_told_from_a_warm_up_at_any_length(times):
         assert leak_rate(history(healthy, times)) == 0
 
 
+def bursts(period, length, mib_each, start=0):
+    return lambda t: (
+        mib_each * (max(0, t - start) // period + min(1, max(0, t - start) % period / length))
+    )
+
+
+@pytest.mark.parametrize("start", [0, 15, 30])
+@pytest.mark.parametrize(("period", "length"), [(70, 5), (60, 20), (45, 1), (40, 10), (20, 5)])
+def test_a_server_that_leaks_only_in_bursts_is_leaking_until_it_stops(period, length, start):
+    grown = bursts(period, length, 300 * period / 240, start)
+
+    def traffic(t):  # requests overlap, so the floor is higher while they come
+        return 200 * (t >= start and (t - start) % period < length)
+
+    for end in (240, 260, 1000):
+        rate = leak_rate(history(lambda t: 60 + grown(t) + traffic(t), range(end)))
+        assert rate == pytest.approx(300 * MiB / 240, rel=0.5)
+        assert leak_rate(history(lambda t: 60 + traffic(t), range(end))) == 0
+    assert leak_rate(history(lambda t: 60 + grown(min(t, 240)), range(600))) == 0
+
+
+def test_a_cache_that_fills_in_ever_smaller_steps_is_no_leak():
+    assert leak_rate(history(lambda t: 1000 - 900 / 3 ** (t // 40), range(240))) == 0
+
+
 def test_a_short_history_says_nothing():
     assert leak_rate(history(lambda t: 100 * t, range(10))) is None
 

@@ -1,5 +1,6 @@
 """Uses every part of the shim from several threads at once, for the sanitizers to watch."""
 
+import copy
 import ctypes
 import itertools
 import os
@@ -8,6 +9,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
+import greenlet
 import torch
 
 import memwatch
@@ -19,6 +21,13 @@ hammer = ctypes.CDLL(sys.argv[1]).hammer
 GPUS = torch.cuda.device_count() if "cuda" in os.environ["MEMWATCH_DEVICES"] else 0
 DEVICES = ["cpu", *(f"cuda:{index}" for index in range(GPUS))]
 ROUNDS = 30
+MADE = """
+def generate(model):
+    yield from (model(torch.empty(20_000, device=device)) for _ in range(3))
+def switch():
+    for _ in range(3):
+        greenlet.getcurrent().parent.switch(torch.empty(20_000, device=device))
+"""
 done = threading.Event()
 
 
@@ -38,6 +47,7 @@ def read(number):
     for device in DEVICES:
         with memwatch.scope(f"scope {number}", device=device):
             memwatch.snapshot(device)
+            memwatch.profile(device, at=("now", "peak")[number % 2])
             memwatch.reset_peaks(device)
     memwatch.mark(f"mark {number}")
     if GPUS:
@@ -48,6 +58,17 @@ def read(number):
 def train(number):
     model(torch.empty(1000, device=DEVICES[number % len(DEVICES)]))
     model(torch.ones(1000, requires_grad=True)).sum().backward()
+
+
+def walk(number):
+    """From frames that are suspended, switched or soon freed, with their code and modules."""
+    made = {"torch": torch, "greenlet": greenlet, "device": DEVICES[number % len(DEVICES)]}
+    exec(compile("\n" * (number % 50) + MADE, f"made{number}.py", "exec"), made)
+    kept = [*made["generate"](copy.deepcopy(model))]
+    other = greenlet.greenlet(made["switch"])
+    while not other.dead:
+        kept.append(other.switch())
+    made.clear()
 
 
 def trace(number):
@@ -81,7 +102,7 @@ for device in DEVICES:
     with suppress(RuntimeError):
         torch.empty(1 << 48, device=device)
 with ThreadPoolExecutor(8) as pool:
-    others = [pool.submit(repeat, work) for work in (allocate, read, read, train, trace)]
+    others = [pool.submit(repeat, work) for work in (allocate, read, read, train, walk, trace)]
     try:
         for number in range(ROUNDS):
             (capture if GPUS else train)(number)
@@ -90,6 +111,11 @@ with ThreadPoolExecutor(8) as pool:
         done.set()
     for other in others:
         other.result()
+if (child := os.fork()) == 0:
+    walk(0)
+    os._exit(memwatch.profile("cpu").total_bytes != memwatch.snapshot("cpu").allocated_bytes)
+assert os.waitpid(child, 0)[1] == 0
+assert not any(site.line.startswith("made") for site in memwatch.profile("cpu").sites)
 for index in range(GPUS):
     assert memwatch.snapshot(index).allocated_bytes == torch.cuda.memory_allocated(index)
     assert memwatch.snapshot(0).graph_pool_released_bytes > 0

@@ -41,7 +41,7 @@ def test_a_killed_job_leaves_its_spikes_and_its_host_memory(python, records, dev
     assert process["host_history"][-1]["resident_bytes"] == pytest.approx(
         pages * 4096, abs=20 * MiB
     )
-    (path,) = records.iterdir()
+    (path,) = records.glob("*.record")
     assert path.stat().st_size <= (256 << 10) * (1 if device == "cpu" else 9)
     assert path.stat().st_blocks * 512 <= 64 << 10
 
@@ -128,7 +128,7 @@ def test_the_report_folder_gets_a_copy_as_the_job_runs_and_at_its_exit(python, r
     python.finish(job)
     (process,) = processes(python, "--dir", "lasting")
     assert (process["state"], process["devices"][0]["peak_allocated_bytes"]) == ("exited", 20 * MiB)
-    (copy,), (record,) = (tmp_path / "lasting").iterdir(), records.iterdir()
+    (copy,), (record,) = tmp_path.glob("lasting/*.record"), records.glob("*.record")
     assert read_history(copy) == read_history(record)
 
 

@@ -13,6 +13,7 @@ from memwatch._record.oom import read_report
 from memwatch._report.page import as_html
 from memwatch._report.survey import survey
 from memwatch._report.text import as_text
+from memwatch._sizes import format_size
 from tests.support import GPU0, MiB, eventually, write_ended
 from tests.timeline.perfetto_ui import chromium
 
@@ -48,12 +49,16 @@ def test_the_worst_come_first_from_many_hosts_and_names_stay_text(python, record
         page.goto((tmp_path / "a/b.html").as_uri())
         cards = page.locator(".process")
         assert cards.locator("h3").first.inner_text().startswith(NAME[:40])
-        assert page.locator("img, script").count() == 0
+        assert page.locator("img, body script").count() == 0
         assert len(requests) == 1
-        assert len({cards.nth(n).bounding_box()["y"] for n in range(4)}) == 1
-        assert len({cards.nth(n).locator("> div").bounding_box()["y"] for n in range(4)}) == 1
+        assert page.locator("h2").all_inner_texts() == ["Out of memory", "Processes"]
         assert "1 OOM: leak" in cards.first.inner_text()
-        assert page.locator(".oom polygon.peak").bounding_box()["height"] > 50
+        assert page.locator(".oom polygon.peak").bounding_box()["height"] > 100
+        assert page.locator(".oom .capacity").inner_text().startswith("capacity 4.00 GiB")
+        page.locator(".oom svg").hover(position={"x": 1, "y": 50})
+        floor, peak, reserved = map(format_size, report["curve"][0][1:])
+        values = f"{floor} to {peak} allocated, {reserved} reserved"
+        assert page.locator(".oom output").inner_text().endswith(values)
         page.set_viewport_size({"width": 380, "height": 800})
         assert page.evaluate("document.documentElement.scrollWidth") == 380
 

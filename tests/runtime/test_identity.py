@@ -60,7 +60,7 @@ def test_without_either_the_script_names_the_job(python, records, tmp_path, argu
     python.run(*arguments, MEMWATCH=1)
     (entry,) = read_folder(records).entries
     assert entry.record.process.job_name == name
-    assert b"secret" not in next(records.iterdir()).read_bytes()
+    assert b"secret" not in b"".join(path.read_bytes() for path in records.iterdir())
 
 
 def test_a_submitted_ray_job_is_named_and_nothing_else_of_it_is_taken():
@@ -145,4 +145,4 @@ def test_data_workers_add_no_record(python, records, tmp_path, method):
     """
     (tmp_path / "load.py").write_text(textwrap.dedent(script))
     assert python.run("load.py", MEMWATCH=1).stdout == "8\n"
-    assert len(os.listdir(records)) == 1
+    assert len({path.stem for path in records.iterdir()}) == 1

@@ -139,7 +139,7 @@ def test_each_worker_process_leaves_its_last_figures(python, records, tmp_path, 
 
 def test_other_users_can_read_a_record_whatever_the_umask(python, records):
     python.run_code(f"import os; os.umask(0o077); {HOLD}", MEMWATCH=1)
-    (path,) = records.iterdir()
+    (path,) = records.glob("*.record")
     assert stat.S_IMODE(path.stat().st_mode) == 0o644
 
 

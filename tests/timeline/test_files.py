@@ -150,7 +150,7 @@ def test_dropped_events_are_counted_and_no_spike_is_among_them(python, traces):
     assert 100_000 < trace.counters["dropped events"][-1] < 200_000
     assert max(trace.counters["cpu allocated"]) // MiB == 64
     assert (trace.one("flood").args, trace.unended) == ({}, [])
-    assert trace.roots[-1].shape() == "Sequential(0)"
+    assert [root.shape() for root in trace.roots[-2:]] == ["Sequential(0)", "peak"]
 
 
 def test_forked_workers_leave_the_file_alone(python, traces):
@@ -179,7 +179,7 @@ def test_a_file_cut_anywhere_swallows_none_of_the_next(python, traces, path):
     for length in range(300, len(whole), 7):
         (traces / "A.pftrace").write_bytes(whole[:length])
         assert len(merge(traces, path).joined) == 2
-        assert Trace(path).roots[-1].shape() == "Sequential(0)"
+        assert [root.shape() for root in Trace(path).roots[-2:]] == ["Sequential(0)", "peak"]
 
 
 def test_what_is_no_timeline_is_skipped_and_nothing_is_overwritten(traces, path):

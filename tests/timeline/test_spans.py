@@ -3,6 +3,7 @@
 import gc
 import pickle
 import random
+import sys
 import threading
 import weakref
 
@@ -241,3 +242,13 @@ def test_slices_wrappers_and_transforms_leave_a_models_names_alone(path):
     shapes = f"{inner} Sequential(features.a) Sequential({inner}) Sequential({inner})"
     assert Trace(path).shape("forward") == "ReLU " * 10 + shapes
     assert pickle.loads(pickle.dumps(nn.Module.__call__)) is nn.Module.__call__
+
+
+@pytest.mark.job(MEMWATCH="1")
+def test_the_peak_is_marked_with_its_lines(tmp_path, device):
+    with memwatch.timeline(tmp_path / "a.pftrace"):
+        kept, line = torch.empty(4 * MiB, device=device), sys._getframe().f_lineno
+        torch.empty(MiB, device=device)
+    (peak,) = Trace(tmp_path / "a.pftrace").all("peak")
+    assert peak.args[f"test_spans.py:{line}"] == kept.nbytes
+    assert peak.args["peak_bytes"] == peak.args["other"] == 20 * MiB

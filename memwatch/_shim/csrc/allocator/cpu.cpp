@@ -5,6 +5,7 @@
 #include <stdexcept>
 #include <vector>
 
+#include "allocator/profiling/charging.h"
 #include "core/hooks.h"
 #include "core/ledger.h"
 #include "torch/vtable.h"
@@ -25,9 +26,14 @@ void counted_free(void* block) {
 
 c10::DataPtr counted_allocate(c10::Allocator* allocator, size_t bytes) try {
   hooks.before_cpu_allocation();
+  Charge charge;
+  if (bool is_new_site; charging::is_needed()) {
+    const site_finder::Request request{static_cast<int64_t>(bytes), __builtin_return_address(0)};
+    charge = charging::for_new_block(request, /*granule=*/1, is_new_site);
+  }
   c10::DataPtr block = torch_allocate(allocator, bytes);
   if (block.compare_exchange_deleter(torch_free, counted_free) && block) {
-    ledger_of(kCpu).allocate_direct(block.get(), bytes);
+    ledger_of(kCpu).allocate_direct(block.get(), bytes, charge);
   }
   return block;
 } catch (const c10::Error&) {

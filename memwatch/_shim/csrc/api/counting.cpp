@@ -105,10 +105,13 @@ MEMWATCH_EXPORT const char* memwatch_start_sampling_cuda() noexcept {
 #endif
 
 MEMWATCH_EXPORT const char* memwatch_publish_once(int descriptor, int64_t offset,
-                                                  const int* devices, int count,
-                                                  const char* cgroup) noexcept {
-  return message_of_failure(
-      [&] { publisher::write_once(descriptor, offset, {devices, devices + count}, cgroup); });
+                                                  const int* devices, int count, const char* cgroup,
+                                                  const char* profile, const char* temporary,
+                                                  int mode) noexcept {
+  return message_of_failure([&] {
+    publisher::write_once(descriptor, offset, {devices, devices + count}, cgroup,
+                          {profile, temporary, mode});
+  });
 }
 
 MEMWATCH_EXPORT const char* memwatch_start_publishing(int descriptor, int64_t offset,

@@ -12,11 +12,11 @@ namespace {
 
 // `use` returns false, with errno set, if it fails.
 template <class Use>
-int with_private_file(const char* path, int flags, Use use) noexcept try {
+int with_private_file(const char* path, int flags, int mode, Use use) noexcept try {
   int error = 0;
   const auto task = [&] {
     descriptors::make_private();
-    const auto file = OwnFile::take(open(path, flags | O_CLOEXEC | O_NONBLOCK, 0644));
+    const auto file = OwnFile::take(open(path, flags | O_CLOEXEC | O_NONBLOCK, mode));
     if (!use(file)) error = errno != 0 ? errno : EIO;
   };
   Worker().post(task).get();
@@ -31,15 +31,15 @@ int with_private_file(const char* path, int flags, Use use) noexcept try {
 
 // `size` is the room in `bytes`, and becomes how much was read.
 MEMWATCH_EXPORT int memwatch_read_file(const char* path, char* bytes, ssize_t* size) noexcept {
-  return with_private_file(path, O_RDONLY, [&](const OwnFile& file) {
+  return with_private_file(path, O_RDONLY, 0, [&](const OwnFile& file) {
     return (*size = pread(file.descriptor(), bytes, *size, 0)) >= 0;
   });
 }
 
 // Pages of zeros take no space.
-MEMWATCH_EXPORT int memwatch_create_file(const char* path, const char* bytes,
-                                         size_t size) noexcept {
-  return with_private_file(path, O_WRONLY | O_CREAT | O_EXCL, [&](const OwnFile& file) {
+MEMWATCH_EXPORT int memwatch_create_file(const char* path, const char* bytes, size_t size,
+                                         int mode) noexcept {
+  return with_private_file(path, O_WRONLY | O_CREAT | O_EXCL, mode, [&](const OwnFile& file) {
     constexpr size_t kPageBytes = 4096;
     for (size_t start = 0; start < size; start += kPageBytes) {
       const auto page = std::string_view(bytes, size).substr(start, kPageBytes);

@@ -1,6 +1,4 @@
 // What the library exports for memory tests and OOM reports. See memwatch/_shim/inspecting.py.
-#include <sstream>
-
 #include "api/exporting.h"
 #include "core/hooks.h"
 #include "core/ledger.h"
@@ -17,47 +15,26 @@
 namespace memwatch {
 namespace {
 
-std::vector<std::string> lines_of(const char* text) {
-  std::vector<std::string> lines;
-  std::istringstream stream(text);
-  for (std::string line; std::getline(stream, line);) lines.push_back(line);
-  return lines;
-}
-
-void note_cpu_origin() {
+void settle_cpu_tracker() {
   PeakTracker::with(ledger_of(kCpu), [](auto& tracker, auto&) { tracker.settle(); });
-  origins::note();
 }
 
 }  // namespace
 
-MEMWATCH_EXPORT const char* memwatch_set_origin_paths(const char* libraries, const char* exceptions,
-                                                      const char* compilers,
-                                                      const origins::FrameLayout* frames) noexcept {
-  return message_of_failure([&] {
-    origins::prepare({lines_of(libraries), lines_of(exceptions), lines_of(compilers)}, *frames);
-  });
-}
-
-MEMWATCH_EXPORT const char* memwatch_origin_text(uint32_t place) noexcept {
-  return origins::text_of(place).c_str();
-}
-
-MEMWATCH_EXPORT const char* memwatch_start_tracking(bool with_lines) noexcept {
+MEMWATCH_EXPORT const char* memwatch_start_tracking() noexcept {
   return message_of_failure([&] {
 #ifdef MEMWATCH_CUDA
     cuda::frees_are_checked = true;
     cuda::late_start::need_trace();
 #endif
     for_each_ledger([](Ledger& ledger) { ledger.set_observer(std::make_unique<PeakTracker>()); });
-    if (with_lines) origins::want_lines();
-    hooks.before_cpu_allocation.set(note_cpu_origin);
+    hooks.before_cpu_allocation.set(settle_cpu_tracker);
     is_observed = true;
   });
 }
 
 MEMWATCH_EXPORT void memwatch_stop_tracking() noexcept {
-  is_observed = origins::lines_are_wanted = false;
+  is_observed = false;
   hooks.before_cpu_allocation.set(nullptr);
   for_each_ledger([](Ledger& ledger) { ledger.set_observer(nullptr); });
 }
@@ -66,7 +43,7 @@ MEMWATCH_EXPORT void memwatch_stop_tracking() noexcept {
 MEMWATCH_EXPORT const char* memwatch_settle_trackers(bool restart_peaks) noexcept {
   return message_of_failure([&] {
 #ifdef MEMWATCH_CUDA
-    cuda::ignore_workspaces();
+    cuda::note_workspaces();
 #endif
     for_each_ledger([&](Ledger& ledger) {
       PeakTracker::with(ledger, [&](auto& tracker, auto&) {
@@ -92,10 +69,7 @@ MEMWATCH_EXPORT int64_t memwatch_read_tracker(int device, bool at_peak, int64_t*
 }
 
 MEMWATCH_EXPORT Account memwatch_account_of_block(int device, const void* address) noexcept {
-  return ledger_of(device).with_blocks([&](BlockTable& table, BlockObserver*) {
-    const Block* const block = table.find(address);
-    return block ? block->account : kNoAccount;
-  });
+  return ledger_of(device).charge_of(address).account;
 }
 
 #ifdef MEMWATCH_CUDA

@@ -14,8 +14,8 @@
 
 namespace memwatch {
 
-// A thread that holds a lock may take only those below it. The mutexes of Worker and of the GIL's
-// waiter are left out: they belong to a condition variable, and no other lock is taken under them.
+// A thread that holds a lock may take only those below it. Worker's mutex is left out: it belongs
+// to a condition variable, and no other lock is taken under it.
 enum class LockRank {
   kSampler,
   kTraceAttachment,
@@ -36,6 +36,7 @@ enum class LockRank {
   kDirectBlocks,
   kDirectStats,
   kPublication,
+  kSites,
   kLedger,  // several are held together across a fork, in the order of their devices
   kEvents,
   kLabels,

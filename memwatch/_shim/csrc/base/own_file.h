@@ -53,6 +53,13 @@ class OwnFile {
     return nullptr;
   }
 
+  // Returns whether the bit was set, and is now clear.
+  bool clear_mode(mode_t bit) const noexcept {
+    struct stat status;
+    return is_still_ours(status) && (status.st_mode & bit) &&
+           fchmod(descriptor_, status.st_mode & ~bit) == 0;
+  }
+
   bool cut_to(int64_t size) const noexcept {
     struct stat status;
     return is_still_ours(status) && ftruncate(descriptor_, size) == 0;

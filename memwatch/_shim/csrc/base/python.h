@@ -1,5 +1,5 @@
 // The little of Python's C API that the shim calls. It is declared here so that the build needs
-// none of Python's headers, and all but one name are the same in every version from 3.10 on.
+// none of Python's headers, and all but two names are the same in every version from 3.10 on.
 #pragma once
 
 #include <sys/types.h>
@@ -23,6 +23,13 @@ struct PythonProperty {
   void* closure;
 };
 
+// The start of a PyTypeObject.
+struct PythonType {
+  void* before[6];
+  void (*free)(PythonObject*);  // tp_dealloc
+};
+extern PythonType PyCode_Type;
+
 void* PyType_GetSlot(PythonObject* type, int slot);
 PythonObject* PyCapsule_New(void* pointer, const char* name, void (*destroy)(PythonObject*));
 void* PyCapsule_GetPointer(PythonObject*, const char* name);
@@ -31,25 +38,13 @@ PythonObject* PyTuple_New(ssize_t size);
 PythonObject* PyCFunction_NewEx(PythonMethod*, PythonObject* self, PythonObject* module);
 PythonObject* PyLong_FromSsize_t(ssize_t);
 ssize_t PyLong_AsSsize_t(PythonObject*);
-PythonObject* PyObject_GetAttrString(PythonObject*, const char* name);
-const char* PyUnicode_AsUTF8AndSize(PythonObject*, ssize_t* size);
 void Py_IncRef(PythonObject*);
 void Py_DecRef(PythonObject*);
 
-PythonObject* PyThreadState_GetFrame(void* state);
-PythonObject* PyFrame_GetBack(PythonObject* frame);
-PythonObject* PyFrame_GetCode(PythonObject* frame);
-int PyFrame_GetLineNumber(PythonObject* frame);
-
-void PyErr_Fetch(PythonObject**, PythonObject**, PythonObject**);
-void PyErr_Restore(PythonObject*, PythonObject*, PythonObject*);
-int PyGC_Disable();
-int PyGC_Enable();
-
 [[gnu::weak]] void* _PyThreadState_UncheckedGet();  // up to Python 3.12
 [[gnu::weak]] void* PyThreadState_GetUnchecked();
-int PyGILState_Ensure();
-void PyGILState_Release(int state);
+[[gnu::weak]] int _Py_IsFinalizing();  // up to Python 3.12
+[[gnu::weak]] int Py_IsFinalizing();
 void* PyGILState_GetThisThreadState();
 void* PyEval_SaveThread();
 void PyEval_RestoreThread(void* state);
@@ -59,7 +54,13 @@ void PyEval_RestoreThread(void* state);
 
 namespace memwatch {
 
+constexpr int kFreeSlot = 52;        // Py_tp_dealloc
 constexpr int kPropertiesSlot = 73;  // Py_tp_getset
+
+inline bool is_finalizing() noexcept {
+  const auto ask = Py_IsFinalizing ? Py_IsFinalizing : _Py_IsFinalizing;
+  return ask && ask();
+}
 
 // Not PyGILState_Check(), which always says yes once the process has made a subinterpreter.
 inline bool holds_the_gil() noexcept {

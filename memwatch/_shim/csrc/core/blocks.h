@@ -1,15 +1,15 @@
 // The table of one device's live blocks. Its ledger owns it, and the ledger's lock guards it.
 //
-// A block is listed only if something will ask about it, so an ordinary CUDA allocation skips it.
+// A block is listed only if something will ask about it. Most are asked only for their size and
+// charge, and are kept packed.
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <optional>
 #include <unordered_map>
 #include <utility>
 
-#include "core/labels.h"
+#include "core/packed_blocks.h"
 
 namespace memwatch {
 
@@ -19,7 +19,7 @@ constexpr PoolId kNoPool{0, 0};
 struct Block {
   int64_t size = 0;  // what the allocator gave
   int64_t requested_bytes = 0;
-  Account account = kNoAccount;
+  Charge charge{};
 
   // For the release of graph pools.
   uint32_t thread = 0;
@@ -30,43 +30,58 @@ struct Block {
 
   // For the ledger's observer.
   bool is_ignored = false;
-  uint32_t place = 0;
   int64_t serial = 0;
 };
 
 class BlockTable {
  public:
-  size_t size() const noexcept { return blocks_.size(); }
-  Block* find(const void* address) noexcept {
-    const auto found = blocks_.find(address);
-    return found == blocks_.end() ? nullptr : &found->second;
+  PackedBlocks packed;
+
+  size_t size() const noexcept { return packed.size() + whole_.size(); }
+  bool has_whole(const void* address) const noexcept {
+    return !whole_.empty() && whole_.count(address) != 0;
+  }
+  bool has(const void* address) noexcept { return packed.find(address) || has_whole(address); }
+
+  Charge charge_of(const void* address) noexcept {
+    if (const PackedBlock* const slot = packed.find(address)) return slot->charge;
+    return has_whole(address) ? whole_[address].charge : Charge{};
+  }
+
+  // A packed block is kept whole from here on. Throws if the host is out of memory.
+  Block* find(const void* address) {
+    if (PackedBlock* const slot = packed.find(address)) {
+      add(address, unpacked(*slot));
+      packed.erase(slot);
+    }
+    return has_whole(address) ? &whole_[address] : nullptr;
   }
 
   // The address must not be listed. Throws, and changes nothing, if the host is out of memory.
-  Block& add(const void* address, const Block& block) {
-    auto node = spare_count_ > 0 ? std::move(spares_[--spare_count_]) : Map::node_type();
-    if (node) node.key() = address;
-    Block& listed = node ? blocks_.insert(std::move(node)).position->second : blocks_[address];
-    return listed = block;
-  }
+  Block& add(const void* address, const Block& block) { return whole_[address] = block; }
 
   std::optional<Block> take(const void* address) noexcept {
-    auto node = blocks_.extract(address);
-    if (!node) return std::nullopt;
-    const Block block = node.mapped();
-    if (spare_count_ < spares_.size()) spares_[spare_count_++] = std::move(node);
-    return block;
+    if (PackedBlock* const slot = packed.find(address)) {
+      const Block block = unpacked(*slot);
+      packed.erase(slot);
+      return block;
+    }
+    const auto node = whole_.empty() ? Map::node_type() : whole_.extract(address);
+    return node ? std::optional(node.mapped()) : std::nullopt;
   }
 
-  auto begin() const noexcept { return blocks_.begin(); }
-  auto end() const noexcept { return blocks_.end(); }
+  // Over those that are kept whole.
+  auto begin() const noexcept { return whole_.begin(); }
+  auto end() const noexcept { return whole_.end(); }
 
  private:
   using Map = std::unordered_map<const void*, Block>;
 
-  Map blocks_;
-  std::array<Map::node_type, 32> spares_;  // which save most allocations a malloc of their own
-  size_t spare_count_ = 0;
+  static Block unpacked(const PackedBlock& slot) noexcept {
+    return {slot.size, slot.size, slot.charge};
+  }
+
+  Map whole_;
 };
 
 }  // namespace memwatch

@@ -25,14 +25,17 @@ const ForkHandler Ledger::fork_handler(
     LockRank::kLedger, [] { for_each_ledger([](Ledger& ledger) { ledger.lock_.lock(); }); },
     [](bool) { for_each_ledger([](Ledger& ledger) { ledger.lock_.unlock(); }); });
 
-int64_t Ledger::set_cached_allocated(int64_t bytes, Subject subject, Account account) noexcept {
+int64_t Ledger::set_cached_allocated(int64_t bytes, Subject subject, Charge charge) noexcept {
   std::lock_guard guard(lock_);
   const int64_t change = bytes - std::exchange(cached_.allocated, bytes);
   allocated_reported_ = true;
   if (subject == Subject::kCountedEarlier) return change;
   if (subject == Subject::kInPool) allocated_in_pools_ += change;
-  if (observer_ && subject == Subject::kUnlisted && change < 0) tell_of_free({-change});
-  change_levels(change, 0, account);
+  if (subject == Subject::kUnlisted && change < 0) {
+    if (observer_) tell_of_free({-change});
+    if (expected_count_ != 0) charge = take_expected(-change);
+  }
+  change_levels(change, 0, charge);
   return change;
 }
 
@@ -56,23 +59,55 @@ void Ledger::begin_at(const Levels& now, int64_t torchs_peak_allocated) noexcept
 void Ledger::count_free_early(const Block& block) noexcept {
   std::lock_guard guard(lock_);
   allocated_in_pools_ -= block.size;
-  change_levels(-block.size, 0, block.account);
+  change_levels(-block.size, 0, block.charge);
 }
 
 void Ledger::refund(const Block& block) noexcept {
   std::lock_guard guard(lock_);
-  if (block.account != kNoAccount) balances_.add(block.account, -block.size);
+  book(block.charge, -block.size);
+}
+
+void Ledger::charge_late(const void* address, Charge charge) {
+  std::lock_guard guard(lock_);
+  Block* const block = blocks_.find(address);
+  if (block != nullptr && !block->charge) book(block->charge = charge, block->size);
+}
+
+bool Ledger::expect_free(const void* address) noexcept {
+  if (!lists_any_.load(std::memory_order_relaxed)) return true;
+  std::lock_guard guard(lock_);
+  PackedBlock* const block = blocks_.packed.find(address);
+  if (block == nullptr) return !blocks_.has_whole(address);
+  if (expected_count_ == int(expected_frees_.size())) return false;
+  expected_frees_[expected_count_++] = *block;
+  blocks_.packed.erase(block);
+  lists_any_.store(blocks_.size() != 0, std::memory_order_relaxed);
+  return true;
+}
+
+// Two threads that free blocks of one size may take each other's, which changes no sum.
+inline Charge Ledger::take_expected(int64_t size) noexcept {
+  for (int i = 0; i < expected_count_; ++i) {
+    PackedBlock& block = expected_frees_[i];
+    if (block.size == size) return std::exchange(block, expected_frees_[--expected_count_]).charge;
+  }
+  return {};
+}
+
+Charge Ledger::charge_of(const void* address) noexcept {
+  std::lock_guard guard(lock_);
+  return blocks_.charge_of(address);
 }
 
 bool Ledger::lists(const void* address) noexcept {
   if (!lists_any_.load(std::memory_order_relaxed)) return false;
   std::lock_guard guard(lock_);
-  return blocks_.find(address) != nullptr;
+  return blocks_.has(address);
 }
 
 bool Ledger::list(const void* address, const Block& block) noexcept {
   std::lock_guard guard(lock_);
-  return blocks_.find(address) == nullptr && add_to_table(address, block);
+  return !blocks_.has(address) && add_to_table(address, block);
 }
 
 std::optional<Block> Ledger::unlist(const void* address) noexcept {
@@ -80,20 +115,19 @@ std::optional<Block> Ledger::unlist(const void* address) noexcept {
   return take_from_table(address);
 }
 
-void Ledger::allocate_direct(const void* address, int64_t bytes) noexcept {
+void Ledger::allocate_direct(const void* address, int64_t bytes, Charge charge) noexcept {
   std::lock_guard guard(lock_);
   // The last block at this address may have gone through a deleter fetched before counting began.
   if (const auto stale = take_from_table(address)) {
-    change_levels(-stale->size, -stale->size, stale->account);
+    change_levels(-stale->size, -stale->size, stale->charge);
   }
-  const Block block{bytes, bytes, account_for_new_block()};
-  if (add_to_table(address, block)) change_levels(bytes, bytes, block.account);
+  if (add_to_table(address, {bytes, bytes, charge})) change_levels(bytes, bytes, charge);
 }
 
 void Ledger::free_direct(const void* address, bool stays_reserved) noexcept {
   std::lock_guard guard(lock_);
   const auto block = take_from_table(address);
-  if (block) change_levels(-block->size, stays_reserved ? 0 : -block->size, block->account);
+  if (block) change_levels(-block->size, stays_reserved ? 0 : -block->size, block->charge);
 }
 
 void Ledger::unreserve(int64_t bytes) noexcept {
@@ -168,6 +202,12 @@ void Ledger::restart_window(WindowId id) noexcept {
   std::lock_guard guard(lock_);
   settle();
   if (const auto window = find(id); window != windows_.end()) window->extremes = running_;
+  if (id == kSnapshotWindow && is_used()) composition_.restart_snapshot_peak(now_.allocated);
+}
+
+Moment Ledger::read_sites(Composition::View view) {
+  std::lock_guard guard(lock_);
+  return composition_.read(view, now_.allocated);
 }
 
 Tick Ledger::end_tick(Figures& figures, Details& details, std::vector<Balance>& balances) {
@@ -207,9 +247,14 @@ void Ledger::fill_details(Details& details) const noexcept {
 
 // If the host is out of memory, the job has its block, and that matters more than the count.
 bool Ledger::add_to_table(const void* address, const Block& block) noexcept try {
-  Block& listed = blocks_.add(address, block);
   lists_any_.store(true, std::memory_order_relaxed);
-  if (observer_) observer_->allocated(listed);
+  if (observer_) {
+    observer_->allocated(blocks_.add(address, block));
+  } else if (block.pool != kNoPool) {
+    blocks_.add(address, block);
+  } else {
+    blocks_.packed.add({address, block.size, block.charge});
+  }
   return true;
 } catch (const std::bad_alloc&) {
   return false;
@@ -233,14 +278,20 @@ void Ledger::announce_if_used() noexcept {
   if (is_used()) announce();
 }
 
-inline void Ledger::change_levels(int64_t allocated, int64_t reserved, Account account) noexcept {
-  if (account != kNoAccount) balances_.add(account, allocated);
+inline void Ledger::book(Charge charge, int64_t bytes) noexcept {
+  if (charge.account != kNoAccount) balances_.add(charge.account, bytes);
+  if (charge.site != kNoSite) composition_.add(charge, bytes);
+}
+
+inline void Ledger::change_levels(int64_t allocated, int64_t reserved, Charge charge) noexcept {
+  book(charge, allocated);
   if (allocated > 0) {
     ++allocations_;
     floors_.add(now_.allocated);
   }
   now_.allocated += allocated;
   now_.reserved += reserved;
+  composition_.note_level(now_.allocated);
   running_.widen_to(Extremes::at(now_));
   ticks_peak_outside_pools_ =
       std::max(ticks_peak_outside_pools_, now_.allocated - allocated_in_pools_);

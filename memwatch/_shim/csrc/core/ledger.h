@@ -1,6 +1,7 @@
 // One ledger for each device, CPU or CUDA: its levels, their peaks, and its table of live blocks.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <cstdint>
 #include <memory>
@@ -12,6 +13,7 @@
 #include "base/locks.h"
 #include "core/accounts.h"
 #include "core/blocks.h"
+#include "core/composition.h"
 #include "core/floors.h"
 #include "figures.h"  // generated from memwatch/_record/statistics.py
 
@@ -73,25 +75,29 @@ inline Subject subject_of(const std::optional<Block>& block) noexcept {
 class alignas(64) Ledger {
  public:
   // The totals of torch's caching allocator, as it reports them. Each returns the change.
-  int64_t set_cached_allocated(int64_t bytes, Subject subject,
-                               Account account = kNoAccount) noexcept;
+  int64_t set_cached_allocated(int64_t bytes, Subject subject, Charge charge = {}) noexcept;
   int64_t set_cached_reserved(int64_t bytes) noexcept;
   // Gives the totals that stood before the first report, unless a report has overtaken them.
   void begin_at(const Levels& now, int64_t torchs_peak_allocated) noexcept;
   // For a block of a pool that the job has freed, and of which torch will hear later.
   void count_free_early(const Block& block) noexcept;
-  // For a block whose free was reported with no account.
+  // For a block whose free, or whose allocation, was reported with no charge.
   void refund(const Block& block) noexcept;
+  void charge_late(const void* address, Charge charge);
+  // The quick way to free a block: the next report of a free of its size is taken to be about it.
+  // Returns false, and does nothing, if the block needs unlist() and a report with its subject.
+  bool expect_free(const void* address) noexcept;
 
   // The table of blocks, which by itself changes no level or balance. Listing returns false if the
   // address is listed already, or the host is out of memory.
   bool list(const void* address, const Block& block) noexcept;
   std::optional<Block> unlist(const void* address) noexcept;
   bool lists(const void* address) noexcept;
+  Charge charge_of(const void* address) noexcept;
 
   // A block with no cache behind it, which is always listed. With `stays_reserved`, the caller
   // later gives its size to unreserve().
-  void allocate_direct(const void* address, int64_t bytes) noexcept;
+  void allocate_direct(const void* address, int64_t bytes, Charge charge) noexcept;
   void free_direct(const void* address, bool stays_reserved) noexcept;
   void unreserve(int64_t bytes) noexcept;
 
@@ -116,6 +122,13 @@ class alignas(64) Ledger {
   // The same figures and details, with the floors, and without ending the tick.
   void read_all(Figures& figures, Details& details, Floors::Table& floors) noexcept;
 
+  Moment read_sites(Composition::View view);
+  template <class Action>
+  void with_composition(Action action) {
+    std::lock_guard guard(lock_);
+    action(composition_);
+  }
+
   void set_observer(std::unique_ptr<BlockObserver> observer) noexcept;
   // Calls `action` under the lock, with the table and the observer, which may be null.
   template <class Action>
@@ -137,7 +150,9 @@ class alignas(64) Ledger {
     Extremes extremes;
   };
 
-  void change_levels(int64_t allocated, int64_t reserved, Account account = kNoAccount) noexcept;
+  void change_levels(int64_t allocated, int64_t reserved, Charge charge = {}) noexcept;
+  void book(Charge charge, int64_t bytes) noexcept;
+  Charge take_expected(int64_t size) noexcept;
   bool add_to_table(const void* address, const Block& block) noexcept;
   std::optional<Block> take_from_table(const void* address) noexcept;
   void tell_of_free(const Block& block) noexcept;
@@ -172,6 +187,9 @@ class alignas(64) Ledger {
   int64_t limit_bytes_ = kUnknown;
   std::unique_ptr<BlockObserver> observer_;
   BlockTable blocks_;
+  int expected_count_ = 0;
+  std::array<PackedBlock, 8> expected_frees_;
+  Composition composition_;
   Balances balances_;
   WindowId last_id_ = kTickWindow;
   std::vector<Window> windows_{
@@ -201,7 +219,7 @@ inline bool lists_every_block() noexcept {
 }
 
 inline Account account_for_new_block() noexcept {
-  return lists_every_block() ? current_account.now() : kNoAccount;
+  return is_charging.load(std::memory_order_relaxed) ? current_account.now() : kNoAccount;
 }
 
 inline std::string device_name(int device) {

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "core/ledger.h"
-#include "diagnostics/origins.h"
+#include "core/sites.h"
 
 namespace memwatch {
 
@@ -20,7 +20,7 @@ class PeakTracker final : public BlockObserver {
     int64_t address;  // 0 once it has been freed
     int64_t bytes;
     int64_t serial;
-    int64_t place;
+    int64_t site;
     int64_t account;
   };
 
@@ -33,9 +33,7 @@ class PeakTracker final : public BlockObserver {
   }
 
   void allocated(Block& block) override {
-    const origins::Origin origin = std::exchange(origins::current, {});
-    if ((block.is_ignored = origin.is_ignored)) return;
-    block.place = origin.place;
+    if ((block.is_ignored = sites::site_of(block.charge.site).is_ignored)) return;
     block.serial = serial_ = ++last_serial_;
     level_ += block.requested_bytes;
     if (level_ > pending_.bytes) pending_ = {level_, serial_, freed_.size()};
@@ -102,8 +100,8 @@ class PeakTracker final : public BlockObserver {
   bool is_new(const Block& block) const { return block.serial > first_ && !block.is_ignored; }
 
   Row row_of(const void* address, const Block& block) const {
-    return {reinterpret_cast<int64_t>(address), block.requested_bytes, block.serial, block.place,
-            block.account};
+    return {reinterpret_cast<int64_t>(address), block.requested_bytes, block.serial,
+            block.charge.site, block.charge.account};
   }
 
   static inline std::atomic<int64_t> last_serial_{0};  // blocks outlive a tracker

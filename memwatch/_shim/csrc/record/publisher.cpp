@@ -28,9 +28,19 @@ struct State {
 };
 State* state = new State;
 
+// Python's code must run with the job's descriptors, and a thread inherits its maker's.
+void answer() noexcept try {
+  const auto start = [] {
+    if (const auto function = answerer.load()) threads::start(function);
+  };
+  warning_writer ? void(warning_writer->post(start)) : start();
+} catch (const std::exception&) {
+}
+
 // Only its worker touches the file, whose descriptor means nothing to other threads.
 struct Record {
   std::unique_ptr<RecordFile> file;
+  unsigned ticks = 0;
 
   void write(RecordFile::Occasion occasion) noexcept {
     if (!file) return;
@@ -43,6 +53,7 @@ struct Record {
            ". The job runs on without metrics; check MEMWATCH_DIR.");
     }
     if (cause != nullptr || occasion == RecordFile::kLast) file.reset();
+    if (file && ++ticks % 4 == 0 && file->take_question()) answer();
   }
 };
 
@@ -81,9 +92,11 @@ std::shared_ptr<Publication> replace_current(std::shared_ptr<Publication> next) 
 
 }  // namespace
 
-void write_once(int descriptor, int64_t offset, std::vector<int> devices, const char* cgroup) {
+void write_once(int descriptor, int64_t offset, std::vector<int> devices, const char* cgroup,
+                ProfileFile::Place profile) {
   std::lock_guard guard(state->write_mutex);
   RecordFile::set_cgroup(cgroup);
+  RecordFile::set_profile_place(std::move(profile));
   RecordFile file(descriptor, offset, std::move(devices));
   if (const char* cause = file.write(RecordFile::kFirst)) throw std::runtime_error(cause);
   state->has_successor = true;

@@ -5,15 +5,21 @@
 #include <cstdint>
 #include <vector>
 
+#include "record/profile_file.h"
+
 namespace memwatch::publisher {
 
 // A folder that is unusable fails again and again, in different ways, and is worth one line.
 inline std::atomic<bool> has_warned{false};
 
+// Is called on a new thread for each question that is put to the record.
+inline std::atomic<void (*)()> answerer{nullptr};
+
 // These two wait for the disk however long it takes, so they are not for the job's threads.
 //
 // Writes a frame at `offset`, and the history so far, or throws.
-void write_once(int descriptor, int64_t offset, std::vector<int> devices, const char* cgroup);
+void write_once(int descriptor, int64_t offset, std::vector<int> devices, const char* cgroup,
+                ProfileFile::Place profile);
 
 // Keeps rewriting that frame through a duplicate of `descriptor`, and closes any earlier record.
 void start(int descriptor, int64_t offset, std::vector<int> devices);

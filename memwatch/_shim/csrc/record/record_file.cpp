@@ -14,7 +14,13 @@
 namespace memwatch {
 namespace {
 
-enum : uint32_t { kCachingIsOff = 1, kHasModules = 2, kHasExited = 4 };
+enum : uint32_t {
+  kCachingIsOff = 1,
+  kHasModules = 2,
+  kHasExited = 4,
+  kHasSummary = 16,
+  kAnswers = 32
+};
 constexpr size_t kModulesShown = 20;
 // As in memwatch/_record/layout.py: room for a device's entries, and for so many devices'.
 constexpr size_t kModuleRoom = (kModulesShown + 1) * (12 + labels::kMaxBytes);
@@ -27,6 +33,7 @@ struct DevicePast {
 
 struct Past {
   std::map<int, DevicePast> devices;
+  ProfileFile profile;
   HostMemory host;
   History host_history;
   History::Values host_values{};
@@ -46,19 +53,30 @@ void keep_largest(std::vector<Balance>& balances) {
   balances.push_back(others);
 }
 
+void add_entry(std::string& entries, uint16_t position, uint8_t tag, std::string_view name,
+               int64_t bytes) {
+  name.remove_prefix(name.size() - std::min(name.size(), labels::kMaxBytes));
+  struct [[gnu::packed]] {
+    int64_t bytes;
+    uint16_t position;
+    uint8_t tag;
+    uint8_t name_size;
+  } const head{bytes, position, tag, static_cast<uint8_t>(name.size())};
+  entries.append(reinterpret_cast<const char*>(&head), sizeof head).append(name);
+}
+
 void add_modules(std::string& modules, uint16_t position, std::vector<Balance> balances) {
   keep_largest(balances);
   for (const auto& [account, bytes] : balances) {
-    const std::string& name = labels::text_of(account / kPhases);
-    struct [[gnu::packed]] {
-      int64_t bytes;
-      uint16_t position;
-      uint8_t phase;
-      uint8_t name_size;
-    } const head{bytes, position, static_cast<uint8_t>(account % kPhases),
-                 static_cast<uint8_t>(name.size())};
-    modules.append(reinterpret_cast<const char*>(&head), sizeof head).append(name);
+    add_entry(modules, position, account % kPhases, labels::text_of(account / kPhases), bytes);
   }
+}
+
+std::string section_of(const std::string& entries) {
+  CheckedBytes section;
+  section.add<uint32_t>(entries.size());
+  section.add_text(entries);
+  return section.sealed();
 }
 
 }  // namespace
@@ -67,13 +85,19 @@ RecordFile::RecordFile(int descriptor, int64_t offset, std::vector<int> devices)
     : file_(descriptor), offset_(offset), devices_(std::move(devices)) {}
 
 void RecordFile::set_cgroup(std::string folder) { past.host = HostMemory(std::move(folder)); }
+void RecordFile::set_profile_place(ProfileFile::Place place) {
+  past.profile.place = std::move(place);
+}
 void RecordFile::forget_parents_past() { new (&past) Past; }  // it may be half changed
+
+size_t RecordFile::section_bytes() const {
+  return 8 + std::min(devices_.size(), kDevicesWithModules) * kModuleRoom;
+}
 
 // The host's series comes first.
 int64_t RecordFile::history_offset(size_t series) const {
   const size_t frame_bytes = 16 + devices_.size() * (sizeof(Figures) + sizeof(Details));
-  const size_t module_bytes = 8 + std::min(devices_.size(), kDevicesWithModules) * kModuleRoom;
-  return offset_ + frame_bytes + module_bytes + series * History::kBytes;
+  return offset_ + frame_bytes + section_bytes() + series * History::kBytes;
 }
 
 // The cgroup's files are dear, so they are read once a second, or when the process is growing fast
@@ -93,15 +117,36 @@ void RecordFile::write_host(uint32_t unix_seconds, Occasion occasion) {
                         history_offset(0));
 }
 
+// The profile is private, so the record gets what the metrics need of it.
+void RecordFile::write_profile(Occasion occasion) {
+  if (occasion == kFirst || !past.profile.update(devices_, occasion != kTick)) return;
+  std::string entries;
+  size_t shown = 0;
+  for (size_t position = 0; position < devices_.size(); ++position) {
+    const auto found = past.profile.devices.find(devices_[position]);
+    if (found == past.profile.devices.end() || shown++ >= kDevicesWithModules) continue;
+    for (const auto& [kind, bytes] : profile::kinds_of(found->second.peak)) {
+      add_entry(entries, position, 0, kind, bytes);
+    }
+    for (const auto& [line, bytes] : profile::lines_of(found->second.now)) {
+      add_entry(entries, position, 1, line, bytes);
+    }
+  }
+  file_.write(section_of(entries), history_offset(1 + devices_.size()));
+}
+
+bool RecordFile::take_question() noexcept { return file_.clear_mode(S_IXUSR); }
+
 const char* RecordFile::write(Occasion occasion) noexcept try {
   const bool has_modules = is_charging;
   const std::chrono::nanoseconds now = std::chrono::system_clock::now().time_since_epoch();
   const uint32_t unix_seconds = now.count() / 1'000'000'000;
   // The history takes up space only as it is written.
-  if (occasion == kFirst) file_.cut_to(history_offset(1 + devices_.size()));
+  if (occasion == kFirst) file_.cut_to(history_offset(1 + devices_.size()) + section_bytes());
   CheckedBytes frame;
   frame.add<uint32_t>(kCachingIsOff * caching_is_off | kHasModules * has_modules |
-                      kHasExited * (occasion == kLast));
+                      kHasExited * (occasion == kLast) |
+                      kHasSummary * (profile_mode != ProfileMode::kOff) | kAnswers);
   frame.add(now.count());
   std::string modules;
   size_t devices_with_modules = 0;
@@ -131,13 +176,10 @@ const char* RecordFile::write(Occasion occasion) noexcept try {
   }
   write_host(unix_seconds, occasion);
   std::string bytes = frame.sealed();
-  if (has_modules) {
-    CheckedBytes section;
-    section.add<uint32_t>(modules.size());
-    section.add_text(modules);
-    bytes += section.sealed();
-  }
-  return file_.write(bytes, offset_);
+  if (has_modules) bytes += section_of(modules);
+  const char* const failure = file_.write(bytes, offset_);
+  if (failure == nullptr) write_profile(occasion);
+  return failure;
 } catch (const std::bad_alloc&) {
   return "the host is out of memory";
 }

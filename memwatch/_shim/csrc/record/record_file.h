@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "base/own_file.h"
+#include "record/profile_file.h"
 
 namespace memwatch {
 
@@ -19,11 +20,18 @@ class RecordFile {
   // Returns null, or why the record can no longer be written.
   const char* write(Occasion occasion) noexcept;
 
+  // Whether its owner or root has made the file executable since the last call, which is how
+  // `memwatch holders` asks. The kernel lets nobody else.
+  bool take_question() noexcept;
+
   // What the process has done so far outlives a record, which is replaced when it learns its rank.
   static void set_cgroup(std::string folder);
+  static void set_profile_place(ProfileFile::Place place);
   static void forget_parents_past();
 
  private:
+  size_t section_bytes() const;
+  void write_profile(Occasion occasion);
   int64_t history_offset(size_t series) const;
   void write_host(uint32_t unix_seconds, Occasion occasion);
 

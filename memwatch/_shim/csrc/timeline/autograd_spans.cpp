@@ -42,12 +42,9 @@ struct Step : at::ObserverContext {
   Closure outer = std::exchange(current_account.closure, {});
 };
 
-// Every optimizer's step runs in a range named like "Optimizer.step#AdamW.step".
 Context on_range(const at::RecordFunction& range) {
-  constexpr std::string_view kPrefix = "Optimizer.step#";
-  const std::string_view name = range.name();
-  if (!are_wanted() || name.substr(0, kPrefix.size()) != kPrefix) return nullptr;
-  const std::string_view optimizer = name.substr(kPrefix.size(), name.rfind('.') - kPrefix.size());
+  const std::string_view optimizer = autograd::optimizer_in(range.name());
+  if (!are_wanted() || optimizer.empty()) return nullptr;
   auto step = std::make_unique<Step>();
   step->place = enter(labels::intern(optimizer, false), Phase::kOptimizer);
   return step;

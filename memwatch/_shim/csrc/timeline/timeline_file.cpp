@@ -4,7 +4,7 @@
 #include <chrono>
 
 #include "base/warning.h"
-#include "core/ledger.h"
+#include "core/profile.h"
 
 namespace memwatch {
 namespace {
@@ -18,6 +18,7 @@ constexpr std::array kCounters{" allocated", " reserved", " peak", " graph pools
 // Room that is kept for one more event and the last note, and for each span's end.
 constexpr int64_t kRoomToFinish = 4096;
 constexpr int64_t kRoomForAnEnd = 48;
+constexpr int64_t kRoomForAPeak = 16 << 10;
 constexpr size_t kFlushBytes = 1 << 17;  // small enough to stay in the CPU's cache
 
 // From the top: notes, scopes, threads, GPU times, then the counters with the CPU's last.
@@ -133,6 +134,7 @@ void TimelineFile::add_levels(const Event& event, int64_t time_ns) {
     }
   }
   if (event.device != kCpu || devices_.size() == 1) busiest_device_ = event.device;
+  if (allocated > device.values[kPeak]) device.peak_time_ns = time_ns;
   const std::array values{allocated, reserved, std::max(allocated, device.values[kPeak]),
                           graph_pools};
   for (size_t i = 0; i < counters; ++i) {
@@ -208,12 +210,31 @@ void TimelineFile::add_note(std::string_view name, std::string_view category, in
   out_.instant(notes_, time_ns, name, category, arguments);
 }
 
-bool TimelineFile::is_nearly_full() {
-  const int64_t size = written_bytes_ + out_.bytes().size();
+bool TimelineFile::is_nearly_full(int64_t more_bytes) {
+  const int64_t size = written_bytes_ + out_.bytes().size() + more_bytes;
   return size + kRoomToFinish + open_spans_ * kRoomForAnEnd > max_bytes_;
 }
 
+// One that this timeline has not seen is put at its start.
+void TimelineFile::add_peak(int device) {
+  const Moment peak = profile::read(device, Composition::kLifetimePeak);
+  const int64_t began_ns = start_ns_ + clock_shift_ns_;
+  const profile::Parts kinds = profile::kinds_of(peak), lines = profile::lines_of(peak);
+  Perfetto::Arguments arguments{{"device", 0, devices_[device].name},
+                                {"peak_bytes", peak.total_bytes}};
+  for (const auto* parts : {&lines, &kinds}) {
+    for (const auto& [name, bytes] : *parts) arguments.push_back({name, bytes});
+  }
+  const bool is_seen = devices_[device].values[kPeak] == peak.total_bytes;
+  add_note(is_seen ? "peak" : "peak outside this timeline", "memwatch",
+           is_seen ? devices_[device].peak_time_ns : began_ns, arguments);
+}
+
 void TimelineFile::finish() {
+  for (const auto& [number, device] : devices_) {
+    const bool has_room = !is_finished_ && !is_nearly_full(kRoomForAPeak);
+    if (has_room && profile_mode != ProfileMode::kOff && device.values[kPeak] > 0) add_peak(number);
+  }
   for (Lane* lane : std::exchange(busy_lanes_, {})) {
     for (; !lane->open.empty(); lane->open.pop_back()) out_.end(lane->id, last_time_ns_, {});
   }

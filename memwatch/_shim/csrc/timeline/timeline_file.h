@@ -35,6 +35,7 @@ class TimelineFile {
     std::string name;
     std::array<TrackId, 4> counters;
     std::array<int64_t, 4> values{};
+    int64_t peak_time_ns = 0;
   };
 
   // What happened on one device within a span.
@@ -56,7 +57,8 @@ class TimelineFile {
   void add_note(std::string_view name, std::string_view category, int64_t time_ns,
                 const Perfetto::Arguments& arguments);
   void describe_uses(Uses& uses);
-  bool is_nearly_full();
+  void add_peak(int device);
+  bool is_nearly_full(int64_t more_bytes = 0);
   void flush();
 
   OwnFile file_;

@@ -11,6 +11,9 @@
 
 namespace memwatch::cuda {
 
+// What the native allocator rounds sizes up to.
+constexpr int64_t kGranuleBytes = 512;
+
 class Call {
  public:
   enum Kind : uint8_t { kAllocate, kFree, kEmptyCache };
@@ -43,7 +46,7 @@ class Call {
   const Kind kind;
   const DeviceIndex device;
   Subject subject = Subject::kUnlisted;
-  Account account = kNoAccount;
+  Charge charge;
   PoolId pool = kNoPool;
   int64_t size = 0;
 

@@ -106,6 +106,14 @@ bool begin_routing(const PoolKey& pool, const Filter& filter) {
   return announces_capture;
 }
 
+bool is_capturing_here() noexcept try {
+  if (state.is_quiet.load(std::memory_order_relaxed)) return false;
+  const cudaStream_t stream = c10::cuda::getCurrentCUDAStream();
+  return stream != nullptr && is_capturing(stream);
+} catch (const std::exception&) {
+  return false;
+}
+
 void cancel_routing(const PoolKey& pool, bool announced_capture) {
   const auto erase_last = [&](auto& items) {
     const auto last =

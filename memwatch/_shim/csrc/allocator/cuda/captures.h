@@ -23,6 +23,9 @@ bool end_routing(const PoolKey& pool);
 
 bool is_routed(DeviceIndex device, cudaStream_t stream);
 bool has_routing(DeviceIndex device);
+// Whether this thread's current stream is being captured. It asks CUDA only while a pool is in
+// play.
+bool is_capturing_here() noexcept;
 
 // The pool of the capture that began on `stream`, if that is still under way.
 std::optional<PoolKey> capture_begun_on(cudaStream_t stream);

@@ -16,6 +16,7 @@
 #include "allocator/cuda/uncached/direct.h"
 #include "allocator/cuda/uncached/direct_stats.h"
 #include "allocator/cuda/uncached/limit.h"
+#include "allocator/profiling/charging.h"
 #include "core/hooks.h"
 #include "core/ledger.h"
 #include "diagnostics/peak_tracker.h"
@@ -27,22 +28,24 @@ namespace {
 Handles& handles = *new Handles;
 thread_local bool oom_was_observed = false;
 
-[[gnu::noinline]] void note_origin(const void* caller) {
-  if (ignore_workspaces()) {
-    PeakTracker::with(ledger_of(c10::cuda::current_device()),
-                      [](auto& own, auto&) { own.settle(); });
-  }
-  origins::note();
-  origins::current.is_ignored |= workspaces::are_allocated_by(caller);
+[[gnu::noinline]] void settle_tracker() {
+  if (!note_workspaces()) return;
+  PeakTracker::with(ledger_of(c10::cuda::current_device()), [](auto& own, auto&) { own.settle(); });
 }
 
-// Inlined, so that the return address is in the allocator's caller.
-[[gnu::always_inline]] inline void before_allocating() {
-  if (is_observed.load(std::memory_order_relaxed)) note_origin(__builtin_return_address(0));
+[[gnu::always_inline]] inline Charge charge_for(size_t size, const void* caller, int64_t granule) {
+  if (!charging::is_needed()) return {};
+  if (is_observed.load(std::memory_order_relaxed)) settle_tracker();
+  bool is_new_site = false;
+  const Charge charge =
+      charging::for_new_block({static_cast<int64_t>(size), caller,
+                               workspaces::are_allocated_by(caller), captures::is_capturing_here()},
+                              granule, is_new_site);
+  if (is_new_site) note_workspaces();  // one is known as such only after it has been allocated
+  return charge;
 }
 
 void before_allocating_raw(size_t size) {
-  before_allocating();
   if (events::is_on.load(std::memory_order_relaxed) && size != 0) {
     timing::device_last_allocated_on = c10::cuda::current_device();
   }
@@ -62,17 +65,20 @@ const void* address_of(const c10::DataPtr& block) { return block.get(); }
 const void* address_of(const void* block) { return block; }
 
 [[gnu::noinline]] void list(const Call& call, const void* address, size_t requested_bytes) {
-  Block block{call.size, static_cast<int64_t>(requested_bytes), call.account};
+  Block block{call.size, static_cast<int64_t>(requested_bytes), call.charge};
   block.pool = call.pool;
   if (call.size > 0) pools::list(call.device, address, block);
 }
 
 template <class Allocate>
-[[gnu::always_inline]] inline auto from_native(size_t size, Allocate allocate) try {
+[[gnu::always_inline]] inline auto from_native(size_t size, const void* caller,
+                                               Allocate allocate) try {
+  const Charge charge = charge_for(size, caller, kGranuleBytes);
   Call call(Call::kAllocate, counter::device_for_allocation());
-  if (lists_every_block() || call.device != counter::devices.home.load(std::memory_order_relaxed)) {
+  if (charge || lists_every_block() ||
+      call.device != counter::devices.home.load(std::memory_order_relaxed)) {
     call.is_about(Subject::kListed);
-    call.account = account_for_new_block();
+    call.charge = charge;
   }
   auto block = allocate();
   if (call.is_special()) list(call, address_of(block), size);
@@ -90,24 +96,27 @@ bool goes_to_the_driver(DeviceIndex device, cudaStream_t stream) {
 }
 
 // One return, so that the block is made in place. It adds no frame: see docs/architecture.md.
-[[gnu::always_inline]] inline c10::DataPtr allocate_cached(size_t size) {
-  c10::DataPtr block = from_native(size, [&] { return native->allocate(size); });
+[[gnu::always_inline]] inline c10::DataPtr allocate_cached(size_t size, const void* caller) {
+  c10::DataPtr block = from_native(size, caller, [&] { return native->allocate(size); });
   deleter::attach_to(block);
   return block;
 }
 
-[[gnu::noinline]] c10::DataPtr allocate_uncached(size_t size) {
+[[gnu::noinline]] c10::DataPtr allocate_uncached(size_t size, const void* caller) {
   const auto stream = c10::cuda::getCurrentCUDAStream();
-  if (!goes_to_the_driver(stream.device_index(), stream)) return allocate_cached(size);
-  void* const block = direct::allocate(size, stream.device_index(), stream);
+  if (!goes_to_the_driver(stream.device_index(), stream)) return allocate_cached(size, caller);
+  void* const block =
+      direct::allocate(size, stream.device_index(), stream, charge_for(size, caller, 1));
   return {block, block, deleter::free_block, stream.device()};
 }
 
 }  // namespace
 
-bool ignore_workspaces() {
+[[gnu::noinline]] bool note_workspaces() {
   return workspaces::for_each([](const c10::DataPtr& block) {
-    PeakTracker::with(ledger_of(block.device().index()),
+    Ledger& ledger = ledger_of(block.device().index());
+    sites::set_kind(ledger.charge_of(block.get()).site, sites::Kind::kOther);
+    PeakTracker::with(ledger,
                       [&](auto& tracker, auto& table) { tracker.ignore(table, block.get()); });
   });
 }
@@ -128,8 +137,9 @@ void Shim::init(int device_count) {
 }
 
 [[gnu::hot, gnu::flatten]] c10::DataPtr Shim::allocate(size_t size) {
-  before_allocating();
-  c10::DataPtr block = mode::is_direct() ? allocate_uncached(size) : allocate_cached(size);
+  const void* const caller = __builtin_return_address(0);
+  c10::DataPtr block =
+      mode::is_direct() ? allocate_uncached(size, caller) : allocate_cached(size, caller);
   if (events::is_on.load(std::memory_order_relaxed) && size != 0) {
     timing::device_last_allocated_on = block.device().index();
   }
@@ -141,16 +151,20 @@ void* Shim::raw_alloc(size_t size) {
     return raw_alloc_with_stream(size, c10::cuda::getCurrentCUDAStream());
   }
   before_allocating_raw(size);
-  return from_native(size, [&] { return native_.raw_alloc(size); });
+  return from_native(size, __builtin_return_address(0), [&] { return native_.raw_alloc(size); });
 }
 
 void* Shim::raw_alloc_with_stream(size_t size, cudaStream_t stream) {
   before_allocating_raw(size);
   if (size != 0 && mode::is_direct()) {
     const DeviceIndex device = c10::cuda::current_device();
-    if (goes_to_the_driver(device, stream)) return direct::allocate(size, device, stream);
+    if (goes_to_the_driver(device, stream)) {
+      return direct::allocate(size, device, stream,
+                              charge_for(size, __builtin_return_address(0), 1));
+    }
   }
-  return from_native(size, [&] { return native_.raw_alloc_with_stream(size, stream); });
+  return from_native(size, __builtin_return_address(0),
+                     [&] { return native_.raw_alloc_with_stream(size, stream); });
 }
 
 void Shim::raw_delete(void* block) { raw_deleter()(block); }
@@ -192,8 +206,8 @@ caching::ShareableHandle Shim::shareIpcHandle(void* block) {
 // The address is one in the native allocator's own segments, whatever the mode.
 c10::DataPtr Shim::allocateWithAddress(size_t size, void* address) {
   mode::is_direct();
-  c10::DataPtr block =
-      from_native(size, [&] { return native_.allocateWithAddress(size, address); });
+  c10::DataPtr block = from_native(size, __builtin_return_address(0),
+                                   [&] { return native_.allocateWithAddress(size, address); });
   deleter::attach_to(block);
   return block;
 }
@@ -269,7 +283,7 @@ void Shim::beginAllocateToPool(DeviceIndex device, MempoolId_t handle,
 }
 
 void Shim::endAllocateToPool(DeviceIndex device, MempoolId_t handle) {
-  if (is_observed) ignore_workspaces();  // before a reset can clear them unseen
+  if (is_observed) note_workspaces();  // before a reset can clear them unseen
   pool_calls::end_routing(handles.pool_of(device, handle));
 }
 
@@ -301,6 +315,7 @@ std::shared_ptr<caching::AllocatorState> Shim::getCheckpointState(DeviceIndex de
 
 caching::CheckpointDelta Shim::setCheckpointPoolState(
     DeviceIndex device, std::shared_ptr<caching::AllocatorState> state) {
+  const Charge charge = charge_for(kSamplingBytes, nullptr, 1);
   caching::CheckpointDelta delta = [&] {
     Call call(Call::kAllocate, device);
     call.is_about(Subject::kInPool);
@@ -311,7 +326,10 @@ caching::CheckpointDelta Shim::setCheckpointPoolState(
     if (block) ledger_of(device).refund(*block), pools::block_was_freed(device, *block);
   }
   if (!delta.dataptrs_allocd.empty()) pools::list_missing_blocks(device);
-  for (c10::DataPtr& block : delta.dataptrs_allocd) deleter::attach_to(block);
+  for (c10::DataPtr& block : delta.dataptrs_allocd) {
+    ledger_of(device).charge_late(block.get(), charge);
+    deleter::attach_to(block);
+  }
   return delta;
 }
 

@@ -67,7 +67,8 @@ class Shim final : public Forwarder {
   std::once_flag observing_;
 };
 
-// Has the tests' trackers leave out torch's workspaces. Returns false if their table is locked.
-bool ignore_workspaces();
+// Keeps torch's workspaces from passing for activations, or for a test's own memory. Returns false
+// if their table is locked.
+bool note_workspaces();
 
 }  // namespace memwatch::cuda

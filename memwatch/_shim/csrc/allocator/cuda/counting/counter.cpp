@@ -9,7 +9,7 @@ namespace {
 void on_allocated_bytes(int64_t bytes) noexcept {
   Call* const call = Call::any_is_special() ? Call::innermost() : nullptr;
   if (call != nullptr && call->is_special()) {
-    call->size = ledger_of(call->device).set_cached_allocated(bytes, call->subject, call->account);
+    call->size = ledger_of(call->device).set_cached_allocated(bytes, call->subject, call->charge);
   } else if (const DeviceIndex home = devices.home.load(std::memory_order_relaxed); home >= 0) {
     ledger_of(home).set_cached_allocated(bytes, Subject::kUnlisted);
   }

@@ -16,7 +16,7 @@ const ForkHandler fork_handler([] {
 
 void free_natively(void* address, DeviceIndex device, const std::optional<Block>& block) try {
   Call call(Call::kFree, device);
-  if (block) call.is_about(subject_of(block)), call.account = block->account;
+  if (block) call.is_about(subject_of(block)), call.charge = block->charge;
   mode::native_deleter(address);
 } catch (const c10::Error&) {
   if (!mode::was_uncached()) throw;
@@ -50,10 +50,15 @@ bool anything_is_due() noexcept {
   return pools::flags.release_is_due || direct::has_deferred_frees();
 }
 
-// The workspaces that a graph may use are listed too.
-[[gnu::noinline, gnu::flatten]] bool needs_care(const void* address) noexcept {
-  return is_forked_child || Call::any_is_special() || anything_is_due() || mode::was_uncached() ||
-         direct::has_live_blocks() || device_that_lists(address) >= 0;
+// Returns false if the free needs care. That includes the workspaces that a graph may use.
+[[gnu::noinline, gnu::flatten]] bool prepare_ordinary_free(const void* address) noexcept {
+  if (is_forked_child || Call::any_is_special() || anything_is_due() || mode::was_uncached() ||
+      direct::has_live_blocks()) {
+    return false;
+  }
+  const DeviceIndex home = counter::devices.home.load(std::memory_order_relaxed);
+  if (counter::devices.several_are_used || home < 0) return device_that_lists(address) < 0;
+  return ledger_of(home).expect_free(address);
 }
 
 [[gnu::noinline]] void free_with_care(void* address) {
@@ -67,7 +72,7 @@ bool anything_is_due() noexcept {
 // An ordinary free is a tail call. See docs/architecture.md.
 [[gnu::hot]] void free_block(void* address) {
   const bool is_checked = frees_are_checked.load(std::memory_order_relaxed);
-  const bool is_ordinary = address != nullptr && !(is_checked && needs_care(address));
+  const bool is_ordinary = address != nullptr && (!is_checked || prepare_ordinary_free(address));
   is_ordinary ? mode::native_deleter(address) : free_with_care(address);
 }
 

@@ -3,6 +3,7 @@
 #include "allocator/cuda/counting/counter.h"
 #include "allocator/cuda/graph_pools/pools.h"
 #include "allocator/cuda/graph_pools/retention.h"
+#include "allocator/profiling/charging.h"
 #include "torch/gauges.h"
 
 namespace memwatch::cuda::late_start {
@@ -27,15 +28,22 @@ struct Pending {
 };
 thread_local Pending pending;
 
+// An older storage is resized with no Call.
+Charge charge_for(const Block& block) noexcept {
+  if (const Call* const call = Call::innermost()) return call->charge;
+  bool is_new_site;
+  return charging::for_new_block({block.requested_bytes, nullptr}, kGranuleBytes, is_new_site);
+}
+
 void on_allocated_bytes(int64_t bytes) noexcept {
   Pending& own = pending;
   own.allocated = bytes;
   if (const auto device = std::exchange(own.allocating_on, Call::kAnyDevice); device >= 0) {
     Block& block = own.block;
-    const bool is_listed = block.pool != kNoPool || lists_every_block();
-    block.account = is_listed ? account_for_new_block() : kNoAccount;
-    block.size = ledger_of(device).set_cached_allocated(bytes, subject_of(block), block.account);
-    if (is_listed) pools::list(device, own.address, block);
+    block.charge = charge_for(block);
+    block.size = ledger_of(device).set_cached_allocated(bytes, subject_of(block), block.charge);
+    if (block.pool != kNoPool || block.charge || lists_every_block())
+      pools::list(device, own.address, block);
   } else if (state.reports_are_of_device_0) {
     ledger_of(0).set_cached_allocated(bytes, Subject::kUnlisted);
   }
@@ -53,12 +61,11 @@ void on_reserved_bytes(int64_t bytes) noexcept {
 void count_free(DeviceIndex device, void* address) {
   Ledger& ledger = ledger_of(device);
   if (const Call* const call = Call::innermost(); call && call->kind == Call::kFree) {
-    ledger.set_cached_allocated(pending.allocated, call->subject, call->account);
+    ledger.set_cached_allocated(pending.allocated, call->subject, call->charge);
     return;
   }
   const auto block = ledger.unlist(address);
-  ledger.set_cached_allocated(pending.allocated, subject_of(block),
-                              block.value_or(Block{}).account);
+  ledger.set_cached_allocated(pending.allocated, subject_of(block), block.value_or(Block{}).charge);
   if (!block || block->pool == kNoPool) return;
   retention::claim({device, block->pool}, *block);
   pools::block_was_freed(device, *block);
@@ -103,7 +110,7 @@ void start() {
   counter::devices.several_are_used = counter::devices.count > 1;
   counter::devices.home = 0;
   state.reports_are_of_device_0 = c10::cuda::device_count() == 1;
-  if (!state.reports_are_of_device_0 || lists_every_block()) need_trace();
+  if (!state.reports_are_of_device_0 || charging::is_needed()) need_trace();
   for (int device = 0; device < c10::cuda::device_count(); ++device) {
     const auto stats = native->getDeviceStats(device);
     const auto& allocated = stats.allocated_bytes[0];

@@ -10,7 +10,7 @@ namespace memwatch::cuda::late_start {
 // Call once. Throws, with a message for the user, if it cannot count.
 void start();
 
-// For a pool, or for listing every block. It does nothing unless start() has been called.
+// For a pool, or for charging blocks. It does nothing unless start() has been called.
 void need_trace();
 
 }  // namespace memwatch::cuda::late_start

@@ -41,7 +41,7 @@ void tell_profiler(void* address, int64_t change, DeviceIndex device) {
                                    {c10::kCUDA, device});
 }
 
-void* try_allocate(size_t size, DeviceIndex device) {
+void* try_allocate(size_t size, DeviceIndex device, Charge charge) {
   const limit::Reservation room(device, size);
   if (!room) return nullptr;
   // When there is no capture, this is cheaper than changing the thread's mode.
@@ -55,7 +55,7 @@ void* try_allocate(size_t size, DeviceIndex device) {
     return nullptr;
   }
   C10_CUDA_CHECK(error);
-  direct_stats::allocated(device, size, address);
+  direct_stats::allocated(device, size, address, charge);
   return address;
 }
 
@@ -116,13 +116,13 @@ caching::SegmentInfo segment_of(const void* address, const Allocation& block, bo
 
 }  // namespace
 
-void* allocate(size_t size, DeviceIndex device, cudaStream_t stream) {
+void* allocate(size_t size, DeviceIndex device, cudaStream_t stream, Charge charge) {
   if (size == 0) return nullptr;
   frees_are_checked = true;
-  void* address = try_allocate(size, device);
+  void* address = try_allocate(size, device, charge);
   if (address == nullptr) {
     make_room(device);
-    address = try_allocate(size, device);
+    address = try_allocate(size, device, charge);
   }
   if (address == nullptr) limit::throw_out_of_memory(device, size);
   {

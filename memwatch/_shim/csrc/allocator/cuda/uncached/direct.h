@@ -4,12 +4,13 @@
 #include <optional>
 #include <vector>
 
+#include "core/charge.h"
 #include "torch/cuda/native.h"
 
 namespace memwatch::cuda::direct {
 
 // On the current device. Throws torch's OutOfMemoryError, after calling the observers.
-void* allocate(size_t size, DeviceIndex device, cudaStream_t stream);
+void* allocate(size_t size, DeviceIndex device, cudaStream_t stream, Charge charge);
 
 // Returns false if the block is not one of these. During a capture, the driver gets it later.
 bool free(void* block) noexcept;

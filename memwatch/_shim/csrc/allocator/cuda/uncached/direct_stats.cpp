@@ -64,12 +64,12 @@ void raise_peak(StatArray& stats, int64_t peak) {
 
 }  // namespace
 
-void allocated(DeviceIndex device, size_t size, const void* block) {
+void allocated(DeviceIndex device, size_t size, const void* block, Charge charge) {
   std::lock_guard guard(state.lock);
   Tallies& ours = state.tallies[device];
   ours.in_use.change<&Stat::increase>(size);
   ours.held.change<&Stat::increase>(size);
-  ledger_of(device).allocate_direct(block, size);
+  ledger_of(device).allocate_direct(block, size, charge);
 }
 
 void freed(DeviceIndex device, size_t size, const void* block) {

@@ -1,12 +1,13 @@
 // Counts direct blocks, in the ledger and in the statistics that torch.cuda.memory_stats() shows.
 #pragma once
 
+#include "core/charge.h"
 #include "torch/cuda/native.h"
 
 namespace memwatch::cuda::direct_stats {
 
 // A block is allocated, then freed by the job, then given back to the driver.
-void allocated(DeviceIndex device, size_t size, const void* block);
+void allocated(DeviceIndex device, size_t size, const void* block, Charge charge);
 void freed(DeviceIndex device, size_t size, const void* block);
 void given_back(DeviceIndex device, size_t size);
 void retried(DeviceIndex device);

@@ -1,0 +1,94 @@
+"""`memwatch profile`."""
+
+from pathlib import Path
+
+import click
+
+from memwatch._cli.report import FOLDERS_OPTION, folders_or_default
+from memwatch._cli.terminal import make_console
+from memwatch._errors import MemwatchError
+from memwatch._profile.profile import GROUPINGS, Profile
+from memwatch._record import profile as stored
+from memwatch._record.layout import BadRecordError
+from memwatch._record.reader import Entry
+from memwatch._report.finding import find_record
+from memwatch._text import printable
+
+_ROWS = 20
+
+
+@click.command()
+@click.argument("pid", type=click.IntRange(min=1))
+@click.option(
+    "--at",
+    type=click.Choice(["now", "peak"], case_sensitive=False),
+    default="peak",
+    help="For an ended process, now is its end.",
+)
+@click.option(
+    "--by",
+    type=click.Choice(GROUPINGS, case_sensitive=False),
+    default="line",
+    help="What the rows are.",
+)
+@click.option(
+    "--device", help="Such as cuda:1, 1 or cpu.  [default: the GPU with the highest peak]"
+)
+@FOLDERS_OPTION
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Save it as .html, as .pb.gz for pprof, or as .pickle for torch's memory viewer.",
+)
+def profile(
+    pid: int, at: str, by: str, device: str | None, folders: tuple[Path, ...], output: Path | None
+) -> None:
+    """Show which lines hold a live or ended process's memory."""
+    make_console()
+    entry, record = find_record(folders_or_default(folders), pid)
+    views = _read(entry, record.with_suffix(stored.SUFFIX))
+    name = _chosen_device(views, device)
+    if (view := next((v for v in views if (v.device, v.name) == (name, at)), None)) is None:
+        raise MemwatchError(f"The profile of process {pid} has no view named {at}.")
+    found = Profile._of(view)
+    if output is None:
+        state = "running" if entry.alive else "a copy" if entry.record.is_copy else "ended"
+        heading = f"{entry.record.process.describe()} ({state})"
+        click.echo("\n".join([heading, found._title(), *found._lines(by, _ROWS)]))
+        return
+    try:
+        click.echo(f"Wrote {click.format_filename(found.save(output))}")
+    except OSError as error:
+        raise MemwatchError(f"Cannot write {output}: {error.strerror}.") from error
+
+
+def _read(entry: Entry, path: Path) -> list[stored.View]:
+    who = f"Process {entry.record.process.pid}"
+    try:
+        return stored.read_profile(path, entry.owner)
+    except FileNotFoundError as error:
+        if not entry.record.has_profile:
+            cause = "profiles are off in it, or its memwatch is too old to make them"
+        elif not entry.record.figures:
+            cause = "it has not allocated anything"
+        else:
+            cause = f"{path} has not been written, or is gone"
+        raise MemwatchError(f"{who} has no profile: {cause}.") from error
+    except PermissionError as error:
+        raise MemwatchError(
+            f"{who} is another user's. Only that user and root may read its profile."
+        ) from error
+    except (OSError, BadRecordError) as error:
+        cause = str(getattr(error, "strerror", None) or error)
+        raise MemwatchError(f"Cannot read {path}: {cause}.") from error
+
+
+def _chosen_device(views: list[stored.View], wanted: str | None) -> str:
+    peaks = {v.device: sum(site.size_bytes for site in v.sites) for v in views if v.name == "peak"}
+    name = (wanted or "").strip().lower()
+    name = f"cuda:{name}" if name.isdecimal() else name
+    if matching := [each for each in peaks if name in ("", each, each.partition(":")[0])]:
+        return max(matching, key=lambda each: (each != "cpu", peaks[each]))
+    known = printable(", ".join(peaks)) or "no device"
+    raise MemwatchError(f"That process has no profile of {wanted!r}, only of {known}.")

@@ -1,0 +1,1 @@
+"""A profile as users get it, and the files that it is saved as. Never imports torch."""

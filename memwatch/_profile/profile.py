@@ -1,0 +1,166 @@
+"""What memwatch.profile() returns, and what the commands show."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from memwatch._errors import MemwatchError
+from memwatch._record.profile import Site, View
+from memwatch._sizes import format_size
+from memwatch._text import format_time, plural, printable
+
+GROUPINGS = ("line", "module", "phase", "kind")
+_ROWS = 10
+
+
+@dataclass(frozen=True, repr=False)
+class Profile:
+    """One device's allocated bytes at one instant, by the sites that allocated them.
+
+    Subtracting an earlier profile gives the sites that changed, with the most grown first.
+    """
+
+    device: str
+    at: str  # "now" or "peak", or "change" for a difference
+    sites: tuple[Site, ...]  # the largest first
+    # When it was. Each of the last three is None if it is not known.
+    unix_seconds: float
+    step: int | None = None  # the optimizer step that was under way or came next, from 1
+    phase: str | None = None
+    line: str | None = None  # of the allocation that set the peak
+
+    @classmethod
+    def _of(cls, view: View) -> "Profile":
+        latest = view.latest if view.name == "peak" else None
+        where = (latest.phase or None, latest.line) if latest else (None, None)
+        at = "change" if view.name == "grown" else view.name
+        return cls(view.device, at, view.sites, view.unix_seconds, view.step, *where)
+
+    @property
+    def total_bytes(self) -> int:
+        return sum(site.size_bytes for site in self.sites)
+
+    def by(self, grouping: str) -> dict[str, int]:
+        """Bytes by "line", "module", "phase" or "kind", the largest first."""
+        if grouping not in GROUPINGS:
+            raise ValueError(f"Group by 'line', 'module', 'phase' or 'kind', not by {grouping!r}.")
+        sums = Counter[str]()
+        for site in self.sites:
+            sums[getattr(site, grouping)] += site.size_bytes
+        return {name: size_bytes for name, size_bytes in sums.most_common() if size_bytes}
+
+    def __sub__(self, earlier: "Profile") -> "Profile":
+        if not isinstance(earlier, Profile):
+            return NotImplemented
+        if earlier.device != self.device:
+            raise MemwatchError(
+                f"Cannot subtract a profile of {earlier.device} from one of {self.device}."
+            )
+        sizes, counts, whatever_the_kind = Counter[Site](), Counter[Site](), Counter[object]()
+        for sign, profile in ((1, self), (-1, earlier)):
+            for site in profile.sites:
+                sizes[key := site._replace(size_bytes=0, count=0)] += sign * site.size_bytes
+                counts[key] += sign * site.count
+                whatever_the_kind[key[:-1]] += sign * site.size_bytes
+        # A site whose kind has come out since, as an optimizer's state does, has not changed.
+        sites = tuple(
+            key._replace(size_bytes=size_bytes, count=counts[key])
+            for key, size_bytes in sizes.most_common()
+            if size_bytes and whatever_the_kind[key[:-1]]
+        )
+        return Profile(self.device, "change", sites, self.unix_seconds, self.step)
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """By the name's ending: .html, .pb.gz for pprof, or .pickle for torch's memory viewer."""
+        from memwatch._profile import flame_graph, pprof, torch_viewer
+
+        path = Path(path).expanduser()
+        if (name := path.name.lower()).endswith((".html", ".htm")):
+            data = flame_graph.page(self._title(), self._lines(), self.sites).encode()
+        elif name.endswith((".pb.gz", ".pprof")):
+            data = pprof.encode([(self.sites, {"device": self.device})], self.unix_seconds)
+        elif name.endswith((".pickle", ".pkl")):
+            data = torch_viewer.encode(self.sites, self.device)
+        else:
+            raise MemwatchError(
+                f"Cannot tell the format of {printable(str(path))}. End its name with .html, with "
+                ".pb.gz for pprof, or with .pickle for torch's memory viewer."
+            )
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(data)
+        return path
+
+    def __repr__(self) -> str:
+        return "\n".join([self._title(), *self._lines()])
+
+    def _repr_html_(self) -> str:
+        from memwatch._profile import flame_graph
+
+        return flame_graph.for_a_notebook(repr(self), self.sites)
+
+    def _size(self, size_bytes: int) -> str:
+        return format_size(size_bytes, signed=self.at == "change")
+
+    def _title(self) -> str:
+        total = self._size(self.total_bytes)
+        if self.at == "peak":
+            return printable(f"{self.device}: a peak of {total}{self._when()}")
+        what = f"a change of {total}" if self.at == "change" else f"{total} allocated"
+        return printable(f"{self.device}: {what}")
+
+    def _when(self) -> str:
+        parts = [
+            self.unix_seconds and f"at {format_time(self.unix_seconds)}",
+            self.step and f"in step {self.step:,}",
+            self.phase and f"during {self.phase}",
+            self.line and f"reached by {self.line}",
+        ]
+        return printable("".join(f", {part}" for part in parts if part))
+
+    def _lines(self, grouping: str = "line", limit: int = _ROWS) -> list[str]:
+        kinds = ", ".join(f"{kind} {self._size(size)}" for kind, size in self.by("kind").items())
+        return [f"  {kinds}"] * bool(kinds and grouping != "kind") + self._table(grouping, limit)
+
+    def _table(self, grouping: str, limit: int) -> list[str]:
+        rows = list(self._rows(grouping, limit))
+        width = min(40, max((len(name) for _, _, name, _ in rows), default=0))
+        return [
+            f"{size:>13}{share:>{5 * bool(share)}}  {name:<{width}}  {details}".rstrip()
+            for size, share, name, details in rows
+        ]
+
+    def _rows(
+        self, grouping: str = "line", limit: int = _ROWS
+    ) -> Iterator[tuple[str, str, str, str]]:
+        """A size, a share, a name and details, for the largest groups and then for the rest."""
+        total, groups = self.total_bytes, list(self.by(grouping).items())
+        shown = sorted(groups, key=lambda group: -abs(group[1]))[
+            : limit + (len(groups) == limit + 1)
+        ]
+        rows = [(size, name or "(none)", self._details(grouping, name)) for name, size in shown]
+        rows.sort(key=lambda row: -row[0])
+        if rest := len(groups) - len(shown):
+            rows.append(
+                (total - sum(size for _, size in shown), plural(rest, f"more {grouping}"), "")
+            )
+        for size_bytes, name, details in rows:
+            share = f"{size_bytes / total:.0%}" if total and self.at != "change" else ""
+            yield self._size(size_bytes), share, printable(name), printable(details)
+
+    def _details(self, grouping: str, name: str) -> str:
+        """What most of a group's bytes are, and for a line, in which function and modules."""
+        own = [site for site in self.sites if getattr(site, grouping) == name]
+        kinds = Counter[str]()
+        for site in own:
+            kinds[site.kind] += abs(site.size_bytes)
+        main = [kind for kind, size in kinds.most_common(2) if 5 * size >= kinds.total()]
+        details = [" and ".join(kind for kind in main if kind != "other")] * (grouping != "kind")
+        if grouping == "line":
+            frames = (f for f in reversed(own[0].stack) if f.place == name and f.file)
+            function = next((f.function.rpartition("<locals>.")[2] for f in frames), "<module>")
+            details += [f"in {function}"] * (function != "<module>")
+            if modules := list(dict.fromkeys(site.module for site in own if site.module)):
+                details.append(modules[0] + f" and {len(modules) - 1:,} more" * (len(modules) > 1))
+        return ", ".join(filter(None, details))

@@ -1,0 +1,143 @@
+"""The profile that is kept beside a record. docs/record-format.md describes it."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from memwatch._record.layout import BadRecordError
+from memwatch._record.reader import open_plain_file
+from memwatch._record.typed import from_json
+
+SUFFIX = ".profile"
+VERSION = 1
+MAGIC = b'{"format":"memwatch-profile"'
+MAX_BYTES = 1 << 20
+# As in csrc/core/sites.h.
+KINDS = ("parameters", "gradients", "optimizer state", "activations", "temporaries", "other")
+_MAX_SITES = 1 << 15
+_MAX_DEPTH = 512  # a forward's frames, and then a backward hook's
+_MAX_TEXT_LENGTH = 2000
+
+
+class Frame(NamedTuple):
+    file: str  # empty for a name in brackets, such as "(other)", which is then the function
+    line: int
+    function: str
+    is_library: bool  # torch's, the standard library's or a compiler's output
+
+    @property
+    def place(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.line}" if self.file else self.function
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line} in {self.function}" if self.file else self.function
+
+
+class Site(NamedTuple):
+    size_bytes: int
+    count: int  # type: ignore[assignment]
+    line: str  # "file.py:88": the innermost frame outside torch and the standard library
+    stack: tuple[Frame, ...]  # the outermost first
+    module: str
+    phase: str
+    kind: str
+
+    def __repr__(self) -> str:
+        shown = (f"{name}={value!r}" for name, value in self._asdict().items() if name != "stack")
+        return f"Site({', '.join(shown)})"
+
+
+class View(NamedTuple):
+    """One device's sites "now", at its "peak", that have "grown", or that it ever "allocated"."""
+
+    device: str
+    name: str
+    unix_seconds: float
+    step: int | None  # the optimizer step that was under way or came next, from 1
+    latest: Site | None  # of the last allocation up to then
+    sites: tuple[Site, ...]  # the largest first
+
+
+@dataclass(frozen=True)
+class _View:
+    device: str
+    name: str
+    unix_ns: int
+    step: int
+    site: int
+    rows: list[list[int]]
+
+
+@dataclass(frozen=True)
+class _File:
+    finished_steps: int
+    texts: list[str]
+    frames: list[list[int]]
+    stacks: list[list[int]]
+    sites: list[list[int]]
+    views: list[_View]
+
+
+def read_profile(path: Path, owner: int) -> list[View]:
+    """`owner` is the record's, since anyone may have taken the name beside it."""
+    with open_plain_file(path) as (descriptor, status):
+        if status.st_uid != owner:
+            raise BadRecordError("not the same user's as its record")
+        if status.st_size > MAX_BYTES:
+            raise BadRecordError("larger than a profile can be")
+        return decode(os.pread(descriptor, MAX_BYTES, 0))
+
+
+def decode(data: bytes) -> list[View]:
+    try:
+        content: Any = json.loads(data.decode("utf-8-sig", "replace"))
+        name, version = content["format"], content["version"]
+        if (name, version) == ("memwatch-profile", VERSION):
+            return _views(from_json(_File, content, _MAX_TEXT_LENGTH))
+    except (ValueError, LookupError, TypeError, RecursionError) as error:
+        raise BadRecordError("cut short or damaged") from error
+    if name != "memwatch-profile":
+        raise BadRecordError("not a memwatch profile")
+    raise BadRecordError(f"a newer format; this release reads version {VERSION}")
+
+
+def _views(file: _File) -> list[View]:
+    texts = file.texts
+    frames = [Frame(texts[f], line, texts[n], bool(own)) for f, line, n, own, *_ in file.frames]
+    if len(file.sites) > _MAX_SITES:
+        raise ValueError("too many sites")
+
+    def site_of(index: int, module: int, phase: int, kind: int) -> Site:
+        inner_first = []
+        while index >= 0:
+            index, frame, *_ = file.stacks[index]
+            inner_first.append(frames[frame])
+            if len(inner_first) > _MAX_DEPTH:
+                raise ValueError("too deep a stack")
+        line = next((each for each in inner_first if not each.is_library), inner_first[0]).place
+        name = KINDS[min(kind, len(KINDS) - 1)]
+        return Site(0, 0, line, tuple(reversed(inner_first)), texts[module], texts[phase], name)
+
+    # The shim also tells sites apart by the C++ code that allocated, which no reader can see.
+    keys = [tuple(row[:4]) for row in file.sites]
+    sites = {key: site_of(*key) for key in set(keys)}
+
+    def view_of(view: _View) -> View:
+        sums: dict[tuple[int, ...], tuple[int, int]] = {}
+        for index, size_bytes, count, *_ in view.rows:
+            so_far = sums.get(keys[index], (0, 0))
+            sums[keys[index]] = so_far[0] + size_bytes, so_far[1] + count
+        rows = [
+            sites[key]._replace(size_bytes=size, count=n)
+            for key, (size, n) in sums.items()
+            if size > 0
+        ]
+        rows.sort(key=lambda site: -site.size_bytes)
+        latest = sites[keys[view.site]] if view.site >= 0 else None
+        has_steps = file.finished_steps > 0 or (latest is not None and latest.phase == "optimizer")
+        step = view.step if has_steps and view.step > 0 else None
+        return View(view.device, view.name, view.unix_ns / 1e9, step, latest, tuple(rows))
+
+    return [view_of(view) for view in file.views]

@@ -1,0 +1,85 @@
+"""Has the shim charge blocks to sites, once a process, and remembers any failure."""
+
+import atexit
+import os
+import sysconfig
+from contextlib import suppress
+from types import CodeType
+
+import torch
+from torch import nn
+
+from memwatch._runtime import counting
+from memwatch._runtime.module_tree import follow_modules
+from memwatch._shim.profiling import Owners
+from memwatch._shim.sources import TORCH_DIR
+
+# What these allocate is kept for the next call of the compiled code, whichever test makes it.
+_COMPILERS = (
+    "_dynamo/convert_frame",
+    "_inductor/compile_fx",
+    "_inductor/cudagraph_trees",
+    "_inductor/runtime/benchmark",
+)
+
+mode = "off"
+_is_walking = False
+
+
+def start(wanted: str) -> None:
+    """The first mode stays. Raises MemwatchError if there can be no profiles."""
+    global mode
+    with counting.lock:
+        if mode == "off":
+            start_walking()
+            counting.library().profiling.start(wanted)
+            mode = wanted
+
+
+def start_walking() -> None:
+    """Gives names to whatever sites are asked for. Safe to repeat, and raises like start()."""
+    global _is_walking
+    shim = counting.library().profiling
+    with counting.lock:
+        if not _is_walking:
+            shim.start_walking(_owners())
+            _is_walking = True
+            atexit.register(shim.stop_walking)
+            update_landmarks()
+            follow_modules(shim)
+
+
+def update_landmarks() -> None:
+    """Call after wrapping Module.__call__."""
+    if _is_walking:
+        calls = nn.Module.__call__, vars(nn.Module).get("_wrapped_call_impl")
+        backward = getattr(torch.autograd.graph, "_engine_run_backward", None)
+        counting.library().profiling.set_landmarks(map(_code_of, calls), _code_of(backward))
+
+
+def describe_site(site: int) -> str | None:
+    """Such as "train.py:88 in main", with a path from the working folder if it is beneath it."""
+    phase, line, function, file = counting.library().profiling.place_of(site)
+    if not file:
+        return "a backward pass" if phase == "backward" else function or None
+    with suppress(FileNotFoundError):  # the job has deleted the folder that it is in
+        file = file.removeprefix(os.getcwd() + os.sep)
+    place = f"{file}:{line} in {function.rpartition('.')[2]}"
+    return f"the backward of {place}" if phase == "backward" else place
+
+
+def _code_of(function: object) -> CodeType | None:
+    """Only if its first variable is a plain argument, which the shim may then read."""
+    code = getattr(function, "__code__", None)
+    if type(code) is CodeType and code.co_argcount and code.co_varnames[0] not in code.co_cellvars:
+        return code
+    return None
+
+
+def _owners() -> Owners:
+    standard, own = sysconfig.get_path("stdlib"), os.path.dirname(os.path.dirname(__file__))
+    return Owners(
+        user=[f"{standard}/site-packages/", f"{standard}/dist-packages/", f"{own}/_cli/"],
+        library=[f"{standard}/", f"{TORCH_DIR}/", f"{own}/", "<frozen", "<eval_with_key"],
+        compiler=[str(TORCH_DIR / name) for name in _COMPILERS],
+    )

@@ -1,0 +1,121 @@
+#include "allocator/profiling/charging.h"
+
+#include <ATen/SequenceNumber.h>
+#include <ATen/record_function.h>
+
+#include <algorithm>
+#include <mutex>
+#include <thread>
+
+#include "base/fork.h"
+#include "base/python.h"
+#include "torch/autograd.h"
+
+namespace memwatch::charging {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+struct Thread {
+  site_finder::Context context;
+  // A thread's first blocks are all exact, so that a short script's profile is, and a model's
+  // weights.
+  int exact_blocks_left = 1 << 14;
+  uint64_t random = 0;  // of its own, so that the job's generators are untouched
+
+  bool draws(int64_t bytes) noexcept {
+    random = random * 6364136223846793005 + 1442695040888963407;
+    return static_cast<int64_t>((random >> 40) % kSamplingBytes) < bytes;
+  }
+};
+thread_local Thread this_thread;
+
+std::atomic<Clock::time_point> pause_ends;
+std::atomic<bool> pauses_backward{false};
+std::atomic<pthread_t> paused_threads[64];
+
+const ForkHandler fork_handler([] {
+  is_paused = false;
+  for (auto& slot : paused_threads) slot = 0;
+});
+
+// A thread that holds the GIL is let through, since the search could not end without it.
+[[gnu::noinline]] void wait_for_the_pause() noexcept {
+  if (holds_the_gil() || (!pauses_backward && autograd::is_in_backward())) return;
+  const auto slot =
+      std::find_if(std::begin(paused_threads), std::end(paused_threads), [](auto& own) {
+        pthread_t nobody = 0;
+        return own.compare_exchange_strong(nobody, pthread_self());
+      });
+  while (is_paused && Clock::now() < pause_ends.load()) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  if (slot != std::end(paused_threads)) *slot = 0;
+}
+
+struct Step : at::ObserverContext {
+  sites::TextId outer;
+};
+
+std::unique_ptr<at::ObserverContext> on_range(const at::RecordFunction& range) {
+  const std::string_view optimizer = autograd::optimizer_in(range.name());
+  if (optimizer.empty()) return nullptr;
+  auto step = std::make_unique<Step>();
+  step->outer = std::exchange(this_thread.context.optimizer, site_finder::intern(optimizer));
+  return step;
+}
+
+void after_range(const at::RecordFunction&, at::ObserverContext* context) {
+  const auto* const step = static_cast<Step*>(context);
+  if (step == nullptr || (this_thread.context.optimizer = step->outer) != 0) return;
+  site_finder::step_has_ended();
+  ++finished_steps;
+}
+
+}  // namespace
+
+void follow_optimizers() {
+  static std::once_flag once;
+  std::call_once(once, [] {
+    at::addGlobalCallback(
+        at::RecordFunctionCallback(on_range, after_range).scopes({at::RecordScope::USER_SCOPE}));
+  });
+}
+
+void pause_for(std::chrono::nanoseconds longest) noexcept {
+  pause_ends = Clock::now() + longest;
+  pauses_backward = false;
+  is_paused = longest.count() > 0;
+}
+
+void pause_backward_too() noexcept { pauses_backward = true; }
+
+bool is_thread_paused(pthread_t thread) noexcept {
+  return std::count(std::begin(paused_threads), std::end(paused_threads), thread) != 0;
+}
+
+[[gnu::noinline]] Charge for_new_block(const site_finder::Request& request, int64_t granule,
+                                       bool& is_new_site) noexcept {
+  if (is_paused.load(std::memory_order_relaxed)) wait_for_the_pause();
+  Charge charge{account_for_new_block()};
+  const ProfileMode mode = is_observed.load(std::memory_order_relaxed)
+                               ? ProfileMode::kExact
+                               : profile_mode.load(std::memory_order_relaxed);
+  if (mode == ProfileMode::kOff || request.bytes <= 0) return charge;
+
+  Thread* thread = &this_thread;
+  asm("" : "+r"(thread));  // or the compiler would look the thread-local up at each use
+  site_finder::Context& context = thread->context;
+  const uint64_t next_node = at::sequence_number::peek();
+  context.new_nodes = next_node - std::exchange(context.next_node, next_node);
+  const bool is_early = thread->exact_blocks_left > 0 && thread->exact_blocks_left--;
+  const bool is_exact = is_early || mode == ProfileMode::kExact || request.bytes >= kSamplingBytes;
+  const bool is_chosen = is_exact || thread->draws((request.bytes + granule - 1) & -granule);
+  // However small a node's output, its backward may be large, and will ask for its site.
+  if (!is_chosen && context.new_nodes == 0) return charge;
+  const SiteId site = site_finder::find(request, context, is_new_site);
+  if (is_chosen) charge.site = site, charge.is_sampled = !is_exact;
+  return charge;
+}
+
+}  // namespace memwatch::charging

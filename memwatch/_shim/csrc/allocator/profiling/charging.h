@@ -1,0 +1,35 @@
+// Decides what each new block is charged to, on the CPU and on CUDA alike.
+#pragma once
+
+#include <pthread.h>
+
+#include <atomic>
+#include <chrono>
+
+#include "allocator/profiling/site_finder.h"
+#include "core/ledger.h"
+
+namespace memwatch::charging {
+
+// Follows optimizers' steps. Safe to repeat.
+void follow_optimizers();
+
+// While someone else looks at the job's tensors, and so keeps them alive, the job must not need
+// more memory. Allocations then wait, for at most that long. Zero lets them go.
+void pause_for(std::chrono::nanoseconds longest) noexcept;
+// Until this is called a backward pass runs on, so that its caller can be paused after it.
+void pause_backward_too() noexcept;
+bool is_thread_paused(pthread_t thread) noexcept;
+inline std::atomic<bool> is_paused{false};
+
+inline bool is_needed() noexcept {
+  return profile_mode.load(std::memory_order_relaxed) != ProfileMode::kOff || lists_every_block() ||
+         is_paused.load(std::memory_order_relaxed);
+}
+
+// Call just before allocating, if is_needed(). `granule` is what the allocator rounds sizes up to.
+// Sets `is_new_site` if the site may not have been seen before.
+Charge for_new_block(const site_finder::Request& request, int64_t granule,
+                     bool& is_new_site) noexcept;
+
+}  // namespace memwatch::charging

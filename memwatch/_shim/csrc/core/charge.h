@@ -1,0 +1,30 @@
+// What a block is charged to, for as long as it lives.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+#include "core/labels.h"
+
+namespace memwatch {
+
+using SiteId = uint16_t;
+constexpr SiteId kNoSite = 0;
+
+// A smaller block is charged to its site with a chance of its size in this, and then counts as
+// this.
+constexpr int64_t kSamplingBytes = 64 << 10;
+
+struct Charge {
+  Account account = kNoAccount;
+  SiteId site = kNoSite;
+  bool is_sampled = false;
+
+  explicit operator bool() const noexcept { return account != kNoAccount || site != kNoSite; }
+};
+
+// As in memwatch/_settings.py.
+enum class ProfileMode { kOff, kSampled, kExact };
+inline std::atomic<ProfileMode> profile_mode{ProfileMode::kOff};
+
+}  // namespace memwatch

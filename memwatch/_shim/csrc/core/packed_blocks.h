@@ -1,0 +1,79 @@
+// The blocks of which only a size and a charge are kept, in at most 64 bytes each.
+//
+// Open addressing, since a node for each block would cost more memory than that, and a malloc.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "core/charge.h"
+
+namespace memwatch {
+
+struct PackedBlock {
+  const void* address = nullptr;
+  int64_t size = 0;
+  Charge charge;
+};
+
+class PackedBlocks {
+ public:
+  size_t size() const noexcept { return count_; }
+
+  PackedBlock* find(const void* address) noexcept {
+    if (count_ == 0) return nullptr;
+    PackedBlock& slot = slot_for(address);
+    return slot.address ? &slot : nullptr;
+  }
+
+  // The address must not be listed. Throws, and changes nothing, if the host is out of memory.
+  void add(const PackedBlock& block) {
+    if (5 * count_ >= 4 * slots_.size()) resize(std::max(kFewestSlots, 2 * slots_.size()));
+    if (slots_.size() > kSlotsKept && 8 * count_ < slots_.size()) resize(slots_.size() / 2);
+    slot_for(block.address) = block;
+    ++count_;
+  }
+
+  // Later slots move back into the gap, so that a search can stop at the first empty one.
+  void erase(PackedBlock* slot) noexcept {
+    const size_t mask = slots_.size() - 1;
+    size_t gap = slot - slots_.data();
+    for (size_t next = (gap + 1) & mask; slots_[next].address; next = (next + 1) & mask) {
+      if (((next - home_of(slots_[next].address)) & mask) < ((next - gap) & mask)) continue;
+      slots_[gap] = slots_[next];
+      gap = next;
+    }
+    slots_[gap].address = nullptr;
+    --count_;
+  }
+
+ private:
+  static constexpr size_t kFewestSlots = 1 << 12, kSlotsKept = 1 << 16;
+
+  size_t home_of(const void* address) const noexcept {
+    uint64_t hash = reinterpret_cast<uintptr_t>(address) * 0x9e3779b97f4a7c15;
+    hash = (hash ^ hash >> 32) * 0x9e3779b97f4a7c15;  // once would cluster evenly spaced blocks
+    return hash >> 32 & (slots_.size() - 1);
+  }
+
+  PackedBlock& slot_for(const void* address) noexcept {
+    size_t place = home_of(address);
+    while (slots_[place].address && slots_[place].address != address) {
+      place = (place + 1) & (slots_.size() - 1);
+    }
+    return slots_[place];
+  }
+
+  [[gnu::noinline]] void resize(size_t room) {
+    std::vector<PackedBlock> earlier(room);
+    earlier.swap(slots_);
+    for (const PackedBlock& block : earlier) {
+      if (block.address) slot_for(block.address) = block;
+    }
+  }
+
+  std::vector<PackedBlock> slots_;
+  size_t count_ = 0;
+};
+
+}  // namespace memwatch

@@ -1,0 +1,122 @@
+#include "core/sites.h"
+
+#include <cstdlib>
+#include <cstring>
+#include <functional>
+#include <type_traits>
+
+namespace memwatch::sites {
+namespace {
+
+constexpr size_t kMaxSites = 1 << 15, kMaxStacks = 1 << 18, kMaxFrames = 1 << 16;
+constexpr size_t kMaxTexts = 1 << 16, kMaxTextBytes = 4 << 20;
+
+template <class Item>
+std::string_view bytes_of(const Item& item) {
+  static_assert(std::has_unique_object_representations_v<Item>);
+  return {reinterpret_cast<const char*>(&item), sizeof item};
+}
+std::string_view bytes_of(std::string_view text) { return text; }
+
+// A page of zeros takes no memory until it is written.
+template <class Item>
+Item* zeros(size_t count) {
+  if (void* const memory = std::calloc(count, sizeof(Item))) return static_cast<Item*>(memory);
+  throw std::bad_alloc();
+}
+
+// Id 0 is never given out.
+template <class Item, size_t kRoom>
+class Table {
+ public:
+  const Item& operator[](uint32_t id) const noexcept { return items_[id]; }
+
+  // `keep` makes what is stored of a new item.
+  template <class Keep>
+  uint32_t intern(const Item& item, Keep keep) {
+    size_t place = std::hash<std::string_view>()(bytes_of(item));
+    for (; ids_[place %= 2 * kRoom] != 0; ++place) {
+      if (bytes_of(items_[ids_[place]]) == bytes_of(item)) return ids_[place];
+    }
+    if (size_ == kRoom) throw Full();
+    items_[size_] = keep(size_);
+    return ids_[place] = size_++;
+  }
+  uint32_t intern(const Item& item) {
+    return intern(item, [&](uint32_t) { return item; });
+  }
+
+ private:
+  Item* const items_ = zeros<Item>(kRoom);
+  uint32_t* const ids_ = zeros<uint32_t>(2 * kRoom);
+  uint32_t size_ = 1;
+};
+
+struct Tables {
+  Table<std::string_view, kMaxTexts> texts;
+  Table<Frame, kMaxFrames> frames;
+  Table<Stack, kMaxStacks> stacks;
+  Table<Site, kMaxSites> sites;
+  std::atomic<Kind>* const kinds = zeros<std::atomic<Kind>>(kMaxSites);
+  char* const characters = zeros<char>(kMaxTextBytes);
+  size_t text_bytes = 0;
+};
+Tables& tables = *new Tables;
+
+[[maybe_unused]] const bool has_first_sites = [] {
+  const auto add = [](const char* name, Kind kind) {
+    intern(Site{intern(Stack{0, intern(Frame{0, intern(name), 0, false})}), 0, 0, kind, false, 0});
+  };
+  for (size_t kind = 0; kind < std::size(kKindNames); ++kind) add("(other)", Kind(kind));
+  for (const char* name : {"(small blocks)", "(older blocks)", "(older and small blocks)"}) {
+    add(name, Kind::kOther);
+  }
+  return true;
+}();
+
+}  // namespace
+
+TextId intern(std::string_view text) {
+  if (text.empty()) return 0;
+  return tables.texts.intern(text, [&](TextId) {
+    if (tables.text_bytes + text.size() > kMaxTextBytes) throw Full();
+    char* const copy = tables.characters + tables.text_bytes;
+    tables.text_bytes += text.copy(copy, text.size());
+    return std::string_view(copy, text.size());
+  });
+}
+
+FrameId intern(const Frame& frame) { return tables.frames.intern(frame); }
+StackId intern(const Stack& stack) { return tables.stacks.intern(stack); }
+
+SiteId intern(const Site& site) {
+  return tables.sites.intern(site,
+                             [&](SiteId id) { return tables.kinds[id] = site.first_kind, site; });
+}
+
+std::string_view text_of(TextId text) noexcept { return tables.texts[text]; }
+const Frame& frame_of(FrameId frame) noexcept { return tables.frames[frame]; }
+const Stack& stack_of(StackId stack) noexcept { return tables.stacks[stack]; }
+const Site& site_of(SiteId site) noexcept { return tables.sites[site]; }
+
+Kind kind_of(SiteId site) noexcept { return tables.kinds[site].load(std::memory_order_relaxed); }
+
+void set_kind(SiteId site, Kind kind) noexcept {
+  if (site >= kFirstOfTheJob) tables.kinds[site].store(kind, std::memory_order_relaxed);
+}
+
+const Frame& users_frame_of(SiteId site) noexcept {
+  const StackId innermost = site_of(site).stack;
+  StackId stack = innermost;
+  while (stack != 0 && frame_of(stack_of(stack).frame).is_library) stack = stack_of(stack).outer;
+  return frame_of(stack_of(stack != 0 ? stack : innermost).frame);
+}
+
+std::string line_of(SiteId site) {
+  const Frame& frame = users_frame_of(site);
+  if (frame.file == 0) return std::string(text_of(frame.function));
+  const std::string_view file = text_of(frame.file);
+  return std::string(file.substr(file.rfind('/') + 1)) + ":" + std::to_string(frame.line);
+}
+
+}  // namespace memwatch::sites

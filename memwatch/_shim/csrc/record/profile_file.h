@@ -1,0 +1,104 @@
+// The profile that is kept beside a record. Only the record's worker uses it.
+#pragma once
+
+#include <fcntl.h>
+#include <time.h>
+
+#include <chrono>
+#include <cstdio>
+#include <map>
+#include <string>
+
+#include "base/own_file.h"
+#include "core/profile.h"
+#include "record/growth.h"
+#include "record/profile_json.h"
+
+namespace memwatch {
+
+class ProfileFile {
+ public:
+  // Another user must not be able to guess `temporary`, and so take that name.
+  struct Place {
+    std::string path, temporary;
+    int mode = 0;
+  };
+  Place place;
+
+  struct Device {
+    Moment now, peak;
+    Growth growth;
+  };
+  // As of the last call of update() that returned true.
+  std::map<int, Device> devices;
+
+  // Returns whether it has read the ledgers.
+  bool update(const std::vector<int>& numbers, bool is_urgent) {
+    const auto now = Clock::now();
+    if (profile_mode == ProfileMode::kOff || (!is_urgent && now < read_at_ + kPeriod)) return false;
+    read_at_ = now;
+    const bool ends_stretch = now >= stretch_began_ + kStretch;
+    if (ends_stretch) stretch_began_ = now, has_changed_ = true;
+    for (const int number : numbers) {
+      if (ledger_of(number).is_used()) read(number, ends_stretch);
+    }
+    // Encoding a large profile takes milliseconds, so it is given a small share of one core.
+    const bool is_due = now >= written_at_ + cost_ * (has_new_peak_ ? 50 : 2000);
+    if (is_urgent || (has_changed_ && is_due)) write();
+    return true;
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  static constexpr std::chrono::milliseconds kPeriod{500}, kStretch{5000};
+  static constexpr size_t kMaxBytes = 1 << 20;
+
+  static std::chrono::nanoseconds time_worked() noexcept {
+    timespec time{};
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+    return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
+  }
+
+  void read(int number, bool ends_stretch) {
+    Device& device = devices[number];
+    const Moment now = std::exchange(device.now, profile::read(number, Composition::kNow));
+    const Moment peak =
+        std::exchange(device.peak, profile::read(number, Composition::kLifetimePeak));
+    has_new_peak_ |= peak.total_bytes != device.peak.total_bytes;
+    has_changed_ |= has_new_peak_ || now.total_bytes != device.now.total_bytes ||
+                    now.site != device.now.site || now.step != device.now.step;
+    if (ends_stretch) device.growth.add(ledger_of(number).read_sites(Composition::kFloors));
+  }
+
+  // A write that fails, as on a full disk, leaves the last profile that was whole.
+  void write() {
+    if (devices.empty() || place.path.empty()) return;
+    const auto began = time_worked();
+    std::vector<profile_json::View> views;
+    for (const auto& [number, device] : devices) {
+      views.push_back({number, "now", device.now});
+      views.push_back({number, "peak", device.peak});
+      views.push_back({number, "grown", device.growth.read()});
+      views.push_back(
+          {number, "allocated", ledger_of(number).read_sites(Composition::kEverAllocated)});
+    }
+    const std::string json = profile_json::encode(views, kMaxBytes);
+    const char* const temporary = place.temporary.c_str();
+    try {
+      const auto file =
+          OwnFile::take(open(temporary, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
+      fchmod(file.descriptor(), place.mode);
+      if (file.write(json, 0) || std::rename(temporary, place.path.c_str()) != 0) unlink(temporary);
+    } catch (const std::system_error&) {
+    }
+    has_changed_ = has_new_peak_ = false;
+    written_at_ = Clock::now();
+    cost_ = std::min<Clock::duration>(time_worked() - began, kStretch / 1000);
+  }
+
+  Clock::time_point read_at_, written_at_, stretch_began_;
+  Clock::duration cost_{};
+  bool has_changed_ = false, has_new_peak_ = false;
+};
+
+}  // namespace memwatch

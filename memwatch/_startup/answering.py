@@ -1,0 +1,96 @@
+"""Answers `memwatch holders`, on a thread that the shim starts for each question."""
+
+import gc
+import os
+import sys
+import threading
+import time
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from memwatch._errors import describe, warn
+from memwatch._record import folder, holders
+from memwatch._record.oom import MAX_TEXT_LENGTH, Holding
+from memwatch._runtime import devices, profiling
+from memwatch._shim.library import Library
+from memwatch._threads import TIMEOUT_SECONDS, native_lock
+
+# From the start of the pause: by when threads must have stopped, the search must end, and the job
+# goes on whatever happens.
+_STOP_SECONDS, _SEARCH_SECONDS, _PAUSE_SECONDS = 0.25, 0.7, 0.95
+_MAX_HOLDERS = 50
+
+
+class Answerer:
+    def __init__(self, shim: Library, record_dir: Path, process_uid: str) -> None:
+        self._shim, self._path = shim, record_dir / (process_uid + holders.SUFFIX)
+        self._searching = native_lock()
+        self._has_paused_gc = False
+        os.register_at_fork(after_in_child=self._resume_gc)
+        shim.profiling.set_answerer(self._answer)
+
+    def finish(self) -> None:
+        """A search must not be inside torch when Python shuts down."""
+        self._shim.profiling.set_answerer(None)
+        self._searching.acquire(timeout=TIMEOUT_SECONDS)
+
+    def _answer(self) -> None:
+        if not self._searching.acquire(blocking=False):
+            return
+        self._has_paused_gc = gc.isenabled()
+        gc.disable()  # or this thread would run the job's finalizers
+        try:
+            answer = self._search()
+        except Exception as error:
+            answer = holders.Answer(
+                time.time_ns(), {}, False, False, describe(error)[:MAX_TEXT_LENGTH]
+            )
+        finally:
+            self._shim.profiling.pause_allocations(0)
+            self._resume_gc()
+            self._searching.release()
+        try:
+            create = partial(self._shim.files.create, mode=0o600)
+            folder.write_atomically(self._path, holders.encode(answer), create)
+        except OSError as error:
+            warn(f"Cannot answer `memwatch holders` in {self._path} ({error.strerror}).")
+
+    def _resume_gc(self) -> None:
+        if self._has_paused_gc:
+            self._has_paused_gc = False
+            gc.enable()
+
+    def _search(self) -> holders.Answer:
+        """The search keeps tensors alive, so the job's allocations wait for it."""
+        from memwatch._holders.finding import find
+
+        shim, began = self._shim.profiling, time.monotonic()
+        shim.pause_allocations(int(_PAUSE_SECONDS * 1e9))
+        while not (paused := [*filter(shim.is_paused, sys._current_frames())]):
+            if time.monotonic() > began + _STOP_SECONDS:
+                break
+            time.sleep(0.002)
+        shim.pause_backward_too()
+        ends = began + _SEARCH_SECONDS
+        frame = sys._current_frames().get(
+            paused[0] if paused else threading.main_thread().ident or 0
+        )
+        found = find(
+            lambda *_: True,
+            frame,
+            max(0, ends - time.monotonic()),
+            self._allocated_by,
+            paused,
+            should_continue=lambda: time.monotonic() < ends,
+        )
+        by_device: dict[str, list[Holding]] = {}
+        for holder in found.holders[:_MAX_HOLDERS]:
+            own = holder._stored()
+            own = replace(own, held_by=own.held_by[:MAX_TEXT_LENGTH])
+            by_device.setdefault(holder.device, []).append(own)
+        return holders.Answer(time.time_ns(), by_device, found.is_complete, found.has_graphs, None)
+
+    def _allocated_by(self, device: str, address: int) -> str | None:
+        site = self._shim.profiling.site_of_block(devices.number_of(device), address)
+        return profiling.describe_site(site)
