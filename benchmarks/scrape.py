@@ -23,12 +23,26 @@ from pathlib import Path
 from comparison import clean_environment, median_with_interval
 
 from memwatch._record import folder, layout
+from memwatch._record.profile import KINDS
 from memwatch._record.statistics import STATISTIC_NAMES
 
 HEADERS = {
     "Accept": "application/openmetrics-text;version=1.0.0,text/plain;version=0.0.4;q=0.5",
     "Accept-Encoding": "gzip",
 }
+
+
+def sealed(part: bytes) -> bytes:
+    return struct.pack("<I", zlib.crc32(part)) + part
+
+
+def section(names: list[bytes], position: int, kinds: int = 0) -> bytes:
+    """The first `kinds` names are a summary's kinds, and the rest its lines, or else modules."""
+    entries = b"".join(
+        struct.pack("<qHBB", 1 << 30, position, number >= kinds, len(name)) + name
+        for number, name in enumerate(names)
+    )
+    return sealed(struct.pack("<I", len(entries)) + entries)
 
 
 def write_records(stack: ExitStack, count: int, modules: int = 0) -> Path:
@@ -42,12 +56,12 @@ def write_records(stack: ExitStack, count: int, modules: int = 0) -> Path:
         figures = [
             random.randrange(1 << 36) * (n == rank % 8) for n in range(8) for _ in STATISTIC_NAMES
         ]
-        frame = struct.pack(f"<Iq{len(figures)}q", 2, time.time_ns(), *figures)
+        frame = struct.pack(f"<Iq{len(figures)}q", 2 | 16, time.time_ns(), *figures)
         names = [f"model.layers.{n:02}.self_attn.q_proj".encode() for n in range(modules)]
-        entries = b"".join(struct.pack("<qHBB", 1 << 30, rank % 8, 1, len(n)) + n for n in names)
-        parts = frame, struct.pack("<I", len(entries)) + entries
-        head = layout.encode_head(process, devices)
-        head += b"".join(struct.pack("<I", zlib.crc32(part)) + part for part in parts)
+        head = layout.encode_head(process, devices) + sealed(frame) + section(names, rank % 8)
+        head = head.ljust(layout.decode(head).summary_offset, b"\0")
+        lines = [f"modeling_llama.py:{300 + n}".encode() for n in range(11)]
+        head += section([*map(str.encode, KINDS), *lines], rank % 8, len(KINDS))
         folder.create_record(
             records, uid, head, os.fstat, lambda file: stack.callback(os.close, os.dup(file))
         )

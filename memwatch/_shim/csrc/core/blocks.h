@@ -38,6 +38,7 @@ class BlockTable {
   PackedBlocks packed;
 
   size_t size() const noexcept { return packed.size() + whole_.size(); }
+  bool has_any_whole() const noexcept { return !whole_.empty(); }
   bool has_whole(const void* address) const noexcept {
     return !whole_.empty() && whole_.count(address) != 0;
   }

@@ -15,7 +15,7 @@ constexpr SiteId kNoSite = 0;
 // this.
 constexpr int64_t kSamplingBytes = 64 << 10;
 
-struct Charge {
+struct alignas(8) Charge {  // so that it is copied in one piece
   Account account = kNoAccount;
   SiteId site = kNoSite;
   bool is_sampled = false;

@@ -40,6 +40,12 @@ class Composition {
  public:
   enum View { kNow, kSnapshotPeak, kLifetimePeak, kEverAllocated, kFloors };
 
+  // The one call that needs no lock. Memory that has been freed meanwhile may be prefetched too.
+  void prefetch(SiteId site) const noexcept {
+    const uintptr_t first = first_entry_.load(std::memory_order_relaxed);
+    __builtin_prefetch(reinterpret_cast<void*>(first + site * sizeof(Entry)), 1);
+  }
+
   // `bytes` is negative for a free.
   void add(Charge charge, int64_t bytes) noexcept {
     if (charge.site >= entries_.size() && !make_room(charge.site)) return;
@@ -47,7 +53,7 @@ class Composition {
     if (std::exchange(entry.epoch, epoch_) != epoch_) entry.at_peak = entry.now;
     int64_t count = bytes > 0 ? 1 : -1;
     if (charge.is_sampled && bytes != 0 && std::abs(bytes) < kSamplingBytes) {
-      entry.now.sampled_bytes += count * kSamplingBytes;
+      entry.now.samples += count;
       bytes = std::exchange(count, kSamplingBytes / bytes) * kSamplingBytes;
     } else {
       entry.now.bytes += bytes;
@@ -57,7 +63,7 @@ class Composition {
       entry.ever_bytes += bytes, entry.ever_count += count;
       latest_ = charge.site;
     } else {
-      entry.floor_bytes = std::min(entry.floor_bytes, entry.now.total());
+      entry.floor_bytes = std::min(entry.floor_bytes, entry.now.usage().total());
     }
   }
 
@@ -74,7 +80,7 @@ class Composition {
   }
 
   bool holds_any(SiteId site) const noexcept {
-    return site < entries_.size() && entries_[site].now.total() > 0;
+    return site < entries_.size() && entries_[site].now.usage().total() > 0;
   }
 
   // The floors are each site's lowest bytes since they were last read.
@@ -85,20 +91,25 @@ class Composition {
     Moment moment = is_peak ? peak_ : now(allocated_bytes);
     for (size_t site = 0; site < entries_.size(); ++site) {
       Entry& entry = entries_[site];
-      Usage usage = is_peak && entry.epoch == epoch_ ? entry.at_peak : entry.now;
+      Usage usage = (is_peak && entry.epoch == epoch_ ? entry.at_peak : entry.now).usage();
       if (view == kEverAllocated) usage = {entry.ever_bytes, 0, entry.ever_count};
-      if (view == kFloors) usage = {std::exchange(entry.floor_bytes, entry.now.total())};
+      if (view == kFloors) usage = {std::exchange(entry.floor_bytes, entry.now.usage().total())};
       if (usage.total() > 0) moment.sites.emplace_back(site, usage);
     }
     return moment;
   }
 
  private:
-  struct Entry {
+  struct Held {
+    int64_t bytes = 0;
+    int32_t samples = 0, count = 0;
+
+    Usage usage() const noexcept { return {bytes, samples * kSamplingBytes, count}; }
+  };
+  struct alignas(64) Entry {  // one line of the CPU's cache
     uint64_t epoch = 0;
-    Usage now;
+    Held now, at_peak;
     int64_t floor_bytes = 0, ever_bytes = 0, ever_count = 0;
-    Usage at_peak;
   };
 
   // The coarse clock is read with no system call, whatever the machine's clock source.
@@ -119,12 +130,14 @@ class Composition {
     while (room <= site) room *= 2;
     entries_.reserve(room);
     entries_.resize(site + 1);
+    first_entry_ = reinterpret_cast<uintptr_t>(entries_.data());
     return true;
   } catch (const std::bad_alloc&) {
     return false;
   }
 
   std::vector<Entry> entries_;
+  std::atomic<uintptr_t> first_entry_{0};
   uint64_t epoch_ = 1;
   SiteId latest_ = kNoSite;
   Moment peak_;          // the snapshot's, without its sites

@@ -31,10 +31,7 @@ int64_t Ledger::set_cached_allocated(int64_t bytes, Subject subject, Charge char
   allocated_reported_ = true;
   if (subject == Subject::kCountedEarlier) return change;
   if (subject == Subject::kInPool) allocated_in_pools_ += change;
-  if (subject == Subject::kUnlisted && change < 0) {
-    if (observer_) tell_of_free({-change});
-    if (expected_count_ != 0) charge = take_expected(-change);
-  }
+  if (subject == Subject::kUnlisted && change < 0 && observer_) tell_of_free({-change});
   change_levels(change, 0, charge);
   return change;
 }
@@ -71,27 +68,23 @@ void Ledger::charge_late(const void* address, Charge charge) {
   std::lock_guard guard(lock_);
   Block* const block = blocks_.find(address);
   if (block != nullptr && !block->charge) book(block->charge = charge, block->size);
+  note_what_is_listed();
 }
 
-bool Ledger::expect_free(const void* address) noexcept {
-  if (!lists_any_.load(std::memory_order_relaxed)) return true;
+bool Ledger::prepare_free(const void* address) noexcept {
+  blocks_.packed.prefetch(address);
+  if (!lists_any_whole_.load(std::memory_order_relaxed)) return true;
   std::lock_guard guard(lock_);
-  PackedBlock* const block = blocks_.packed.find(address);
-  if (block == nullptr) return !blocks_.has_whole(address);
-  if (expected_count_ == int(expected_frees_.size())) return false;
-  expected_frees_[expected_count_++] = *block;
-  blocks_.packed.erase(block);
-  lists_any_.store(blocks_.size() != 0, std::memory_order_relaxed);
-  return true;
+  return !blocks_.has_whole(address);
 }
 
-// Two threads that free blocks of one size may take each other's, which changes no sum.
-inline Charge Ledger::take_expected(int64_t size) noexcept {
-  for (int i = 0; i < expected_count_; ++i) {
-    PackedBlock& block = expected_frees_[i];
-    if (block.size == size) return std::exchange(block, expected_frees_[--expected_count_]).charge;
-  }
-  return {};
+void Ledger::report_free(int64_t cached_bytes, const void* address) noexcept {
+  std::lock_guard guard(lock_);
+  const int64_t change = cached_bytes - std::exchange(cached_.allocated, cached_bytes);
+  allocated_reported_ = true;
+  const auto block = change < 0 ? take_from_table(address) : std::nullopt;
+  if (!block && change < 0 && observer_) tell_of_free({-change});
+  change_levels(change, 0, block ? block->charge : Charge{});
 }
 
 Charge Ledger::charge_of(const void* address) noexcept {
@@ -108,6 +101,15 @@ bool Ledger::lists(const void* address) noexcept {
 bool Ledger::list(const void* address, const Block& block) noexcept {
   std::lock_guard guard(lock_);
   return !blocks_.has(address) && add_to_table(address, block);
+}
+
+bool Ledger::list_packed(PackedBlock block) noexcept try {
+  std::lock_guard guard(lock_);
+  if (observer_ || blocks_.has_whole(block.address) || !blocks_.packed.add(block)) return false;
+  lists_any_.store(true, std::memory_order_relaxed);
+  return true;
+} catch (const std::bad_alloc&) {
+  return false;
 }
 
 std::optional<Block> Ledger::unlist(const void* address) noexcept {
@@ -247,7 +249,6 @@ void Ledger::fill_details(Details& details) const noexcept {
 
 // If the host is out of memory, the job has its block, and that matters more than the count.
 bool Ledger::add_to_table(const void* address, const Block& block) noexcept try {
-  lists_any_.store(true, std::memory_order_relaxed);
   if (observer_) {
     observer_->allocated(blocks_.add(address, block));
   } else if (block.pool != kNoPool) {
@@ -255,6 +256,7 @@ bool Ledger::add_to_table(const void* address, const Block& block) noexcept try 
   } else {
     blocks_.packed.add({address, block.size, block.charge});
   }
+  note_what_is_listed();
   return true;
 } catch (const std::bad_alloc&) {
   return false;
@@ -263,7 +265,7 @@ bool Ledger::add_to_table(const void* address, const Block& block) noexcept try 
 std::optional<Block> Ledger::take_from_table(const void* address) noexcept {
   const auto block = blocks_.take(address);
   if (!block) return block;
-  lists_any_.store(blocks_.size() != 0, std::memory_order_relaxed);
+  note_what_is_listed();
   if (observer_) tell_of_free(*block);
   return block;
 }

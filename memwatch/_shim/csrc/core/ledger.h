@@ -1,7 +1,6 @@
 // One ledger for each device, CPU or CUDA: its levels, their peaks, and its table of live blocks.
 #pragma once
 
-#include <array>
 #include <atomic>
 #include <cstdint>
 #include <memory>
@@ -84,13 +83,17 @@ class alignas(64) Ledger {
   // For a block whose free, or whose allocation, was reported with no charge.
   void refund(const Block& block) noexcept;
   void charge_late(const void* address, Charge charge);
-  // The quick way to free a block: the next report of a free of its size is taken to be about it.
-  // Returns false, and does nothing, if the block needs unlist() and a report with its subject.
-  bool expect_free(const void* address) noexcept;
+  // The quick way to free a block, for one that is not kept whole: prepare_free() says whether it
+  // is such a one, and the report of its free then takes it from the table, if it is there.
+  bool prepare_free(const void* address) noexcept;
+  void report_free(int64_t cached_bytes, const void* address) noexcept;
+  void prepare_charge(Charge charge) const noexcept { composition_.prefetch(charge.site); }
 
   // The table of blocks, which by itself changes no level or balance. Listing returns false if the
   // address is listed already, or the host is out of memory.
   bool list(const void* address, const Block& block) noexcept;
+  // A quicker way for a block in no pool. It also returns false if more must be kept of blocks.
+  bool list_packed(PackedBlock block) noexcept;
   std::optional<Block> unlist(const void* address) noexcept;
   bool lists(const void* address) noexcept;
   Charge charge_of(const void* address) noexcept;
@@ -134,7 +137,7 @@ class alignas(64) Ledger {
   template <class Action>
   auto with_blocks(Action action) {
     std::lock_guard guard(lock_);
-    const auto done = [this](Ledger*) { lists_any_ = blocks_.size() != 0; };
+    const auto done = [this](Ledger*) { note_what_is_listed(); };
     const std::unique_ptr<Ledger, decltype(done)> on_return(this, done);
     return action(blocks_, observer_.get());
   }
@@ -152,7 +155,10 @@ class alignas(64) Ledger {
 
   void change_levels(int64_t allocated, int64_t reserved, Charge charge = {}) noexcept;
   void book(Charge charge, int64_t bytes) noexcept;
-  Charge take_expected(int64_t size) noexcept;
+  void note_what_is_listed() noexcept {
+    lists_any_.store(blocks_.size() != 0, std::memory_order_relaxed);
+    lists_any_whole_.store(blocks_.has_any_whole(), std::memory_order_relaxed);
+  }
   bool add_to_table(const void* address, const Block& block) noexcept;
   std::optional<Block> take_from_table(const void* address) noexcept;
   void tell_of_free(const Block& block) noexcept;
@@ -165,7 +171,7 @@ class alignas(64) Ledger {
   static const ForkHandler fork_handler;
 
   SpinLock<LockRank::kLedger> lock_;
-  std::atomic<bool> lists_any_{false};
+  std::atomic<bool> lists_any_{false}, lists_any_whole_{false};
   std::atomic<bool> is_used_{false};
   bool allocated_reported_ = false;
   bool reserved_reported_ = false;
@@ -187,8 +193,6 @@ class alignas(64) Ledger {
   int64_t limit_bytes_ = kUnknown;
   std::unique_ptr<BlockObserver> observer_;
   BlockTable blocks_;
-  int expected_count_ = 0;
-  std::array<PackedBlock, 8> expected_frees_;
   Composition composition_;
   Balances balances_;
   WindowId last_id_ = kTickWindow;

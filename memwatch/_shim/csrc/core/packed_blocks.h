@@ -3,6 +3,7 @@
 // Open addressing, since a node for each block would cost more memory than that, and a malloc.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <vector>
 
@@ -20,18 +21,27 @@ class PackedBlocks {
  public:
   size_t size() const noexcept { return count_; }
 
+  // The one call that needs no lock. Memory that has been freed meanwhile may be prefetched too.
+  void prefetch(const void* address) const noexcept {
+    const uintptr_t first = first_slot_.load(std::memory_order_relaxed);
+    __builtin_prefetch(reinterpret_cast<void*>(first + home_of(address) * sizeof(PackedBlock)), 1);
+  }
+
   PackedBlock* find(const void* address) noexcept {
     if (count_ == 0) return nullptr;
     PackedBlock& slot = slot_for(address);
     return slot.address ? &slot : nullptr;
   }
 
-  // The address must not be listed. Throws, and changes nothing, if the host is out of memory.
-  void add(const PackedBlock& block) {
+  // Returns false if the address is listed. Throws, and changes nothing, if the host is out of
+  // memory.
+  bool add(PackedBlock block) {
     if (5 * count_ >= 4 * slots_.size()) resize(std::max(kFewestSlots, 2 * slots_.size()));
     if (slots_.size() > kSlotsKept && 8 * count_ < slots_.size()) resize(slots_.size() / 2);
-    slot_for(block.address) = block;
-    ++count_;
+    PackedBlock& slot = slot_for(block.address);
+    if (slot.address) return false;
+    slot.address = block.address, slot.size = block.size, slot.charge = block.charge;
+    return ++count_;
   }
 
   // Later slots move back into the gap, so that a search can stop at the first empty one.
@@ -48,12 +58,12 @@ class PackedBlocks {
   }
 
  private:
-  static constexpr size_t kFewestSlots = 1 << 12, kSlotsKept = 1 << 16;
+  static constexpr size_t kFewestSlots = 1 << 10, kSlotsKept = 1 << 16;
 
   size_t home_of(const void* address) const noexcept {
     uint64_t hash = reinterpret_cast<uintptr_t>(address) * 0x9e3779b97f4a7c15;
     hash = (hash ^ hash >> 32) * 0x9e3779b97f4a7c15;  // once would cluster evenly spaced blocks
-    return hash >> 32 & (slots_.size() - 1);
+    return hash >> 32 & mask_.load(std::memory_order_relaxed);
   }
 
   PackedBlock& slot_for(const void* address) noexcept {
@@ -67,6 +77,7 @@ class PackedBlocks {
   [[gnu::noinline]] void resize(size_t room) {
     std::vector<PackedBlock> earlier(room);
     earlier.swap(slots_);
+    first_slot_ = reinterpret_cast<uintptr_t>(slots_.data()), mask_ = room - 1;
     for (const PackedBlock& block : earlier) {
       if (block.address) slot_for(block.address) = block;
     }
@@ -74,6 +85,7 @@ class PackedBlocks {
 
   std::vector<PackedBlock> slots_;
   size_t count_ = 0;
+  std::atomic<uintptr_t> first_slot_{0}, mask_{0};
 };
 
 }  // namespace memwatch

@@ -14,6 +14,10 @@ namespace memwatch::cuda {
 // What the native allocator rounds sizes up to.
 constexpr int64_t kGranuleBytes = 512;
 
+// Set for good once a pool, a second device or a listed block comes into play. Until then, a free
+// goes straight to the native allocator, and a report needs no thread-local.
+inline std::atomic<bool> frees_are_checked{false};
+
 class Call {
  public:
   enum Kind : uint8_t { kAllocate, kFree, kEmptyCache };
@@ -21,25 +25,31 @@ class Call {
 
   // The native allocator can free blocks in the middle of an allocation, so calls nest.
   Call(Kind of_kind, DeviceIndex on_device) noexcept
-      : kind(of_kind), device(on_device), slot_(&innermost_) {
-    asm("" : "+r"(slot_));  // or the compiler would look the thread-local up a second time
-    outer_ = std::exchange(*slot_, this);
-  }
+      : kind(of_kind),
+        device(on_device),
+        slot_(&this_thread().innermost),
+        outer_(std::exchange(*slot_, this)) {}
   Call(const Call&) = delete;
-  ~Call() {
-    *slot_ = outer_;
-    if (is_special()) special_count_.fetch_sub(1, std::memory_order_relaxed);
+  ~Call() { *slot_ = outer_; }
+
+  struct Thread {
+    Call* innermost;
+    // An ordinary free is a tail call, and so has no Call. This is its block, until it is reported.
+    const void* freeing;
+  };
+  static Thread& this_thread() noexcept {
+    Thread* own = &this_thread_;
+    asm("" : "+r"(own));  // or the compiler would look the thread-local up at each use
+    return *own;
   }
 
   // If there is one, this thread may hold the native allocator's lock.
-  static Call* innermost() noexcept { return innermost_; }
+  static Call* innermost() noexcept { return this_thread_.innermost; }
 
-  // An ordinary call is for an unlisted block on the home device. While no other kind is under way
-  // on any thread, a report needs no thread-local.
-  static bool any_is_special() noexcept { return special_count_.load(std::memory_order_relaxed); }
+  // An ordinary call is for an unlisted block on the home device.
   bool is_special() const noexcept { return subject != Subject::kUnlisted; }
   void is_about(Subject listed) noexcept {
-    if (!is_special()) special_count_.fetch_add(1, std::memory_order_relaxed);
+    if (!frees_are_checked.load(std::memory_order_relaxed)) frees_are_checked = true;
     subject = listed;
   }
 
@@ -51,14 +61,9 @@ class Call {
   int64_t size = 0;
 
  private:
-  static inline thread_local Call* innermost_ = nullptr;
-  static inline std::atomic<int> special_count_{0};
+  static inline thread_local Thread this_thread_{};
   Call** slot_;
   Call* outer_;
 };
-
-// Set for good once a pool, a second device or a listed block comes into play. Until then, a free
-// goes straight to the native allocator.
-inline std::atomic<bool> frees_are_checked{false};
 
 }  // namespace memwatch::cuda

@@ -94,8 +94,8 @@ bool is_thread_paused(pthread_t thread) noexcept {
   return std::count(std::begin(paused_threads), std::end(paused_threads), thread) != 0;
 }
 
-[[gnu::noinline]] Charge for_new_block(const site_finder::Request& request, int64_t granule,
-                                       bool& is_new_site) noexcept {
+[[gnu::hot, gnu::noinline]] Charge for_new_block(const site_finder::Request& request,
+                                                 int64_t granule, bool& is_new_site) noexcept {
   if (is_paused.load(std::memory_order_relaxed)) wait_for_the_pause();
   Charge charge{account_for_new_block()};
   const ProfileMode mode = is_observed.load(std::memory_order_relaxed)

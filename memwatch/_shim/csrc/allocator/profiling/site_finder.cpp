@@ -10,6 +10,7 @@
 
 #include "allocator/profiling/codes.h"
 #include "allocator/profiling/module_tree.h"
+#include "allocator/profiling/site_cache.h"
 #include "base/fork.h"
 #include "base/threads.h"
 #include "core/ledger.h"
@@ -31,37 +32,18 @@ uint64_t mixed(uint64_t hash, uint64_t value) noexcept {
 // A word holds a site, and above it the rest of its key.
 constexpr uint64_t kKeyBits = ~uint64_t{UINT16_MAX};
 
-// The latest sites by their keys, eight to a cache line.
-class SiteCache {
- public:
-  SiteId find(uint64_t key) const noexcept {
-    for (const uint64_t word : sets_[key % kSets]) {
-      if (((word ^ key) & kKeyBits) == 0) return word;
-    }
-    return kNoSite;
-  }
-
-  void add(uint64_t key, SiteId site) noexcept {
-    auto& set = sets_[key % kSets];
-    if (((set[0] ^ key) & kKeyBits) != 0) std::copy_backward(set, set + 7, set + 8);
-    set[0] = (key & kKeyBits) | site;
-  }
-
- private:
-  static constexpr size_t kSets = 1 << 13;
-  alignas(64) uint64_t sets_[kSets][8];
-};
-
 // The forward site of each of the latest autograd nodes, by its thread and sequence number.
 class NodeSites {
  public:
   void add(uint64_t thread, uint64_t number, SiteId site) noexcept {
     const uint64_t key = key_of(thread, number);
     words_[key % kKept] = key << 16 | site;
+    __builtin_prefetch(&words_[(key + 16) % kKept], 1);
   }
 
   SiteId find(uint64_t thread, uint64_t number) const noexcept {
     const uint64_t key = key_of(thread, number), word = words_[key % kKept];
+    __builtin_prefetch(&words_[(key - 16) % kKept]);
     return (word & kKeyBits) == key << 16 ? word : kNoSite;
   }
 
@@ -138,9 +120,11 @@ uint64_t key_of(const Situation& situation) noexcept {
                        request.is_captured);
   if (situation.is_in_backward) key = mixed(key, request.bytes);  // which tells a gradient
   const uint64_t without_frames = key;
+  bool has_module = false;
   walk(situation, [&](const frames::Frame& frame, uintptr_t module) {
-    key = mixed(key, (frame.code << 17) + frame.instruction);
-    if (module != 0) key = mixed(key, (reader.type_of(module) << 17) + module);
+    key = mixed(key, (frame.code << 17) + frame.instruction + (module << 5));
+    // One with no parent goes by its class, and its address may come back as another's.
+    if (module != 0 && !std::exchange(has_module, true)) key = mixed(key, reader.type_of(module));
   });
   const bool is_named_by_thread = key == without_frames && situation.forward == kNoSite;
   return is_named_by_thread ? mixed(key, threads::serial()) : key;
@@ -227,14 +211,14 @@ SiteId make_site(const Situation& situation) {
   }
 }
 
-[[gnu::noinline]] SiteId remember(uint64_t key, const Situation& situation) noexcept {
+[[gnu::noinline]] void fill(SiteCache::Entry& entry, const Situation& situation) noexcept {
   SiteId site = sites::other_of(Kind::kOther);
   try {
     site = make_site(situation);
   } catch (const std::exception&) {
   }
-  cache.add(key, site);
-  return site;
+  entry.site = site;
+  entry.has_phase = site < sites::kFirstOfTheJob || sites::site_of(site).phase != 0;
 }
 
 }  // namespace
@@ -273,7 +257,7 @@ void forget_module(uintptr_t module) noexcept {
   ++state.generation;
 }
 
-SiteId find(const Request& request, Context& context, bool& is_new) noexcept {
+[[gnu::hot]] SiteId find(const Request& request, Context& context, bool& is_new) noexcept {
   Situation situation{request};
   situation.optimizer = context.optimizer;
   situation.has_made_a_node = context.new_nodes != 0;
@@ -285,10 +269,12 @@ SiteId find(const Request& request, Context& context, bool& is_new) noexcept {
     context.last_forward = node_sites.find(node->thread, node->number);
   if (node) situation.forward = context.last_forward;
   const uint64_t key = key_of(situation);
-  SiteId site = cache.find(key);
-  is_new = site == kNoSite || (situation.has_made_a_node && site >= sites::kFirstOfTheJob &&
-                               sites::site_of(site).phase == 0);
-  if (is_new) site = remember(key, situation);
+  SiteCache::Entry* entry = cache.find(key, context.place_in_cache);
+  is_new = entry == nullptr || (situation.has_made_a_node && !entry->has_phase);
+  if (entry == nullptr) entry = &cache.add(key, context.place_in_cache);
+  if (is_new) fill(*entry, situation);
+  cache.prefetch_after(context.place_in_cache);
+  const SiteId site = entry->site;
   // An operator makes its node and then its output. One with no output of its own, such as a view,
   // goes with the next that has one.
   for (uint64_t back = std::min<uint64_t>(context.new_nodes, 64); back > 0; --back) {

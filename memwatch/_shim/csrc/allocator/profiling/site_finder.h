@@ -37,6 +37,7 @@ struct Context {
   // The autograd nodes that it has made since it last allocated are those before `next_node`.
   uint64_t next_node = 0, new_nodes = 0;
   SiteId last_forward = kNoSite;  // of the last node that it allocated for in a backward pass
+  uint16_t place_in_cache = 0;
 };
 
 // Sets `is_new` if it may not have been seen before.

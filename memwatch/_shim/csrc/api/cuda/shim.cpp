@@ -64,7 +64,10 @@ void before_allocating_raw(size_t size) {
 const void* address_of(const c10::DataPtr& block) { return block.get(); }
 const void* address_of(const void* block) { return block; }
 
-[[gnu::noinline]] void list(const Call& call, const void* address, size_t requested_bytes) {
+[[gnu::hot, gnu::noinline, gnu::flatten]] void list(const Call& call, const void* address,
+                                                    size_t requested_bytes) {
+  const bool is_plain = call.pool == kNoPool && call.size > 0;
+  if (is_plain && ledger_of(call.device).list_packed({address, call.size, call.charge})) return;
   Block block{call.size, static_cast<int64_t>(requested_bytes), call.charge};
   block.pool = call.pool;
   if (call.size > 0) pools::list(call.device, address, block);
@@ -79,6 +82,7 @@ template <class Allocate>
       call.device != counter::devices.home.load(std::memory_order_relaxed)) {
     call.is_about(Subject::kListed);
     call.charge = charge;
+    if (call.device >= 0) ledger_of(call.device).prepare_charge(charge);
   }
   auto block = allocate();
   if (call.is_special()) list(call, address_of(block), size);

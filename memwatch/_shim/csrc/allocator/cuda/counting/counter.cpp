@@ -7,12 +7,17 @@ namespace memwatch::cuda::counter {
 namespace {
 
 void on_allocated_bytes(int64_t bytes) noexcept {
-  Call* const call = Call::any_is_special() ? Call::innermost() : nullptr;
-  if (call != nullptr && call->is_special()) {
-    call->size = ledger_of(call->device).set_cached_allocated(bytes, call->subject, call->charge);
-  } else if (const DeviceIndex home = devices.home.load(std::memory_order_relaxed); home >= 0) {
-    ledger_of(home).set_cached_allocated(bytes, Subject::kUnlisted);
+  const DeviceIndex home = devices.home.load(std::memory_order_relaxed);
+  if (frees_are_checked.load(std::memory_order_relaxed)) {
+    auto& [call, freeing] = Call::this_thread();
+    if (call != nullptr && call->is_special()) {
+      call->size = ledger_of(call->device).set_cached_allocated(bytes, call->subject, call->charge);
+      return;
+    }
+    if (freeing != nullptr)
+      return ledger_of(home).report_free(bytes, std::exchange(freeing, nullptr));
   }
+  if (home >= 0) ledger_of(home).set_cached_allocated(bytes, Subject::kUnlisted);
 }
 
 void on_reserved_bytes(int64_t bytes) noexcept {

@@ -51,14 +51,15 @@ bool anything_is_due() noexcept {
 }
 
 // Returns false if the free needs care. That includes the workspaces that a graph may use.
-[[gnu::noinline, gnu::flatten]] bool prepare_ordinary_free(const void* address) noexcept {
-  if (is_forked_child || Call::any_is_special() || anything_is_due() || mode::was_uncached() ||
+[[gnu::hot, gnu::noinline, gnu::flatten]] bool prepare_ordinary_free(const void* address) noexcept {
+  Call::Thread& thread = Call::this_thread();
+  if (is_forked_child || thread.innermost != nullptr || anything_is_due() || mode::was_uncached() ||
       direct::has_live_blocks()) {
     return false;
   }
   const DeviceIndex home = counter::devices.home.load(std::memory_order_relaxed);
   if (counter::devices.several_are_used || home < 0) return device_that_lists(address) < 0;
-  return ledger_of(home).expect_free(address);
+  return ledger_of(home).prepare_free(address) && (thread.freeing = address);
 }
 
 [[gnu::noinline]] void free_with_care(void* address) {

@@ -155,7 +155,7 @@ bool release(const PoolKey& key) {
 }  // namespace
 
 void list(DeviceIndex device, const void* address, Block block) noexcept {
-  frees_are_checked.store(true, std::memory_order_relaxed);
+  if (!frees_are_checked.load(std::memory_order_relaxed)) frees_are_checked = true;
   if (block.pool != kNoPool) block.thread = threads::serial(), block.born = graphs::now();
   if (!ledger_of(device).list(address, block) || block.pool == kNoPool) return;
   std::lock_guard guard(registry.mutex);
