@@ -133,6 +133,16 @@ def _process_families(rows: list[tuple[Row, Labels]]) -> Iterator[Metric]:
         ],
     )
     yield _family(
+        "library_bytes",
+        "The part of the driver's bytes that another library says it holds.",
+        [
+            (labels | {"library": library}, size_bytes)
+            for summary, labels, is_alive in summaries
+            for library, size_bytes in summary.libraries.items()
+            if is_alive
+        ],
+    )
+    yield _family(
         "process_up",
         "1 while the process runs, then 0 for 5 minutes.",
         [(labels, row.entry.alive) for row, labels in rows],

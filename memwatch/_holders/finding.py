@@ -2,10 +2,10 @@
 
 import sys
 import threading
-import types
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from time import monotonic
 from typing import NamedTuple
 
@@ -13,20 +13,32 @@ import torch
 
 from memwatch._holders.nodes import CAN_READ_SAVED, safe_node_reader
 from memwatch._holders.other_threads import OtherThreads
-from memwatch._holders.paths import Path, Search
-from memwatch._holders.roots import library_roots, user_roots
+from memwatch._holders.paths import Search
+from memwatch._holders.roots import (
+    CALL,
+    HANDLED,
+    LAST,
+    STORED,
+    Path,
+    Root,
+    Start,
+    library_frames,
+    library_globals,
+    traceback_roots,
+    user_roots,
+)
 from memwatch._holders.search_thread import run_on_search_thread
 from memwatch._holders.tensors import GRAPH, Inventory, Owner, Storage
 from memwatch._record.oom import Holding
-from memwatch._runtime import counting, devices
+from memwatch._runtime import counting, devices, profiling
 from memwatch._runtime.devices import DeviceLike
 from memwatch._runtime.dynamo import breaks_the_graph
 from memwatch._runtime.objects import live_instances
 from memwatch._sizes import format_size
 from memwatch._text import plural
 
-_UNKNOWN = Path("{}", "no variable that was found", "no variable that was found")
-_MIN_COLLECTION_ITEMS = 8
+UNKNOWN_PATH = Path("{}", "no variable that was found", "no variable that was found")
+_MAX_SHAPES = 8
 # Listing more would take too long, and much memory. Then only what variables lead to is found.
 _MAX_OBJECTS = 10_000_000
 _OBJECTS_A_SECOND = 5_000_000
@@ -59,52 +71,66 @@ class Holders(list[Holder]):
         return "\n".join(map(str, self)) or "No live tensors."
 
 
-class Collection(NamedTuple):
-    """Something that has gathered many tensors or graphs, as a leak does."""
+class Held(NamedTuple):
+    """One storage, and what keeps it alive."""
 
-    name: str
-    count_of_items: int
+    device: str
+    address: int
     size_bytes: int
-    has_graphs: bool
+    role: str | None
+    path: Path
+    how: str  # as in Owner
+    owner_id: int
+    carrier: Path  # its owner, or for a scalar's graph, a larger tensor that also leads into it
+    terms: int  # of the sum that its owner is
+    shape: tuple[int, ...] | None
+    dtype: str
+    version: int  # how often its owner has been written to
+    site: int  # the shim's number, or 0
+    birth: int  # its device's count of allocations then
 
 
 class Findings(NamedTuple):
+    """It holds no tensor."""
+
+    held: list[Held]
     holders: Holders  # the largest first
-    bytes_by_role: Counter[str | None]
-    largest_collection: Collection | None
-    addresses: set[int]
     has_gradients: bool
     has_graphs: bool
     is_complete: bool  # or a part of the search ran out of time
 
 
-def module_that_allocated(device: str, address: int) -> str | None:
+def module_that_allocated(block: Held) -> str | None:
     if counting.tracing is None:
         return None
-    account = counting.library().inspecting.account_of_block(devices.number_of(device), address)
+    account = counting.library().inspecting.account_of_block(
+        devices.number_of(block.device), block.address
+    )
     return "{} ({})".format(*counting.tracing.account_name(account)) if account else None
 
 
 def find(
     is_wanted: Callable[[str, int], bool],
-    frame: types.FrameType | None,
+    start: Start,
     seconds: float,
-    allocated_by: Callable[[str, int], str | None] = module_that_allocated,
+    allocated_by: Callable[[Held], str | None] = module_that_allocated,
     stopped_threads: Sequence[int] = (),
     should_continue: Callable[[], bool] = lambda: True,
+    expected_bytes: int = 0,
 ) -> Findings:
-    """The callables take a storage's device and address. What is returned holds no tensor.
+    """`is_wanted` takes a storage's device and address.
 
     It runs on the calling thread. From a job's thread, use find_on_search_thread().
     """
     is_complete = True
 
-    def budget(share: float) -> Callable[[], bool]:
+    def budget(share: float, *, matters: bool = True) -> Callable[[], bool]:
         deadline = monotonic() + share * seconds
 
         def has_time() -> bool:
             nonlocal is_complete
-            is_complete &= (is_left := monotonic() < deadline and should_continue())
+            is_left = monotonic() < deadline and should_continue()
+            is_complete &= is_left or not matters
             return is_left
 
         return has_time
@@ -113,128 +139,133 @@ def find(
     other_threads = OtherThreads({threading.get_ident(), *stopped_threads})
     with torch._C.DisableTorchFunction():
         inventory, search = Inventory(other_threads, nodes), Search()
-        if sys.getallocatedblocks() < min(_MAX_OBJECTS, seconds * _OBJECTS_A_SECOND):
-            for kind in (torch.Tensor, torch.optim.Optimizer):
-                inventory.add(live_instances(kind), budget(1 / 2))
-        # The libraries' objects are many, and seldom hold much.
-        for roots in (user_roots, library_roots):
-            search.explore(roots(frame), budget(1 / 4))
+        is_complete = sys.getallocatedblocks() < min(_MAX_OBJECTS, seconds * _OBJECTS_A_SECOND)
+        for kind in (torch.Tensor, torch.optim.Optimizer) if is_complete else ():
+            inventory.add(live_instances(kind), budget(1 / 2))
+
+        def explore(roots: Iterator[Root], has_time: Callable[[], bool]) -> None:
+            search.explore(roots, has_time)
             inventory.add(search.found, budget(1 / 4))  # which include those frozen by gc.freeze()
             inventory.add_graphs(search.paths.__contains__, budget(1 / 4))
+
+        def has_named(least_bytes: int) -> bool:
             storages = [storage for key, storage in inventory.storages.items() if is_wanted(*key)]
-            lost = [s for s in storages if not any(id(k.tensor) in search.paths for k in s.owners)]
-            if 50 * sum(s.size_bytes for s in lost) <= sum(s.size_bytes for s in storages):
+            named = (s for s in storages if any(id(k.tensor) in search.paths for k in s.owners))
+            all_bytes = max(least_bytes, sum(storage.size_bytes for storage in storages))
+            return sum(storage.size_bytes for storage in named) >= 0.98 * all_bytes
+
+        stages = user_roots(start), library_frames(start), traceback_roots(start, search.exceptions)
+        for roots in stages:
+            explore(roots, budget(1 / 4))
+            if has_named(expected_bytes):
                 break
+        if not has_named(0):  # the libraries' own objects are many, and seldom hold much
+            explore(library_globals(), budget(1 / 4, matters=False))
         inventory.add_graphs(lambda _: True, budget(1 / 8))
     storages = [storage for key, storage in inventory.storages.items() if is_wanted(*key)]
-    held, roles = [], Counter[str | None]()
-    for storage in storages:
-        owner = min(storage.owners, key=lambda each: _owner_rank(each, search.paths))
-        key = id(owner.tensor)
-        # A view of a part would give a shape that does not explain the size.
-        form = next((each for each in (owner, *storage.owners) if each.is_whole), owner)
-        path, terms = search.paths.get(key, _UNKNOWN), inventory.terms.get(key, 1)
-        origin = allocated_by(storage.device, storage.address)
-        held.append(_Held(storage, path, owner.how, key, terms, origin, form.shape, form.dtype))
-        roles[storage.role] += storage.size_bytes
-    addresses = {storage.address for storage in storages}
+    held = [_held(storage, search.paths, inventory) for storage in storages]
     were_idle = not other_threads.were_active
-    collection = _largest_collection(held)
     has_graphs = were_idle and CAN_READ_SAVED and nodes is not None
-    return Findings(
-        _grouped(held), roles, collection, addresses, were_idle, has_graphs, is_complete
-    )
+    return Findings(held, _grouped(held, allocated_by), were_idle, has_graphs, is_complete)
 
 
 def find_on_search_thread(
     is_wanted: Callable[[str, int], bool],
-    frame: types.FrameType | None,
+    start: Start,
     seconds: float,
-    allocated_by: Callable[[str, int], str | None] = module_that_allocated,
+    allocated_by: Callable[[Held], str | None] = module_that_allocated,
 ) -> Findings:
     safe_node_reader()  # builds the shim on this thread, where that can be interrupted
     return run_on_search_thread(
-        lambda should_continue: find(is_wanted, frame, seconds, allocated_by, (), should_continue)
+        lambda should_continue: find(is_wanted, start, seconds, allocated_by, (), should_continue)
     )
 
 
-class _Held(NamedTuple):
-    storage: Storage
-    path: Path
-    how: str
-    owner_id: int
-    terms: int
-    origin: str | None
-    shape: tuple[int, ...] | None
-    dtype: str
+def _held(storage: Storage, paths: dict[int, Path], inventory: Inventory) -> Held:
+    owner = min(storage.owners, key=lambda each: _owner_rank(each, paths))
+    key, origin = id(owner.tensor), 0
+    # A view of a part would give a shape that does not explain the size.
+    form = next((each for each in (owner, *storage.owners) if each.is_whole), owner)
+    if profiling.mode != "off":
+        origin = counting.library().profiling.origin_of_block(
+            devices.number_of(storage.device), storage.address
+        )
+    return Held(
+        device=storage.device,
+        address=storage.address,
+        size_bytes=storage.size_bytes,
+        role=storage.role,
+        path=paths.get(key, UNKNOWN_PATH),
+        how=owner.how,
+        owner_id=key,
+        carrier=paths.get(inventory.carriers.get(key, key)) or paths.get(key, UNKNOWN_PATH),
+        terms=inventory.terms.get(key, 1),
+        shape=form.shape,
+        dtype=form.dtype,
+        version=owner.version,
+        site=origin & 0xFFFF,
+        birth=origin >> 16,
+    )
 
 
-def _owner_rank(owner: Owner, paths: dict[int, Path]) -> tuple[bool, bool, bool]:
-    return id(owner.tensor) not in paths, owner.how == GRAPH, not owner.is_whole
+def _owner_rank(owner: Owner, paths: dict[int, Path]) -> tuple[bool, ...]:
+    """What the job's own variables hold comes before what a traceback or a library's call does."""
+    path = paths.get(id(owner.tensor))
+    source = path.source if path else ""
+    is_in_a_traceback = source in (HANDLED, STORED, LAST)
+    return path is None, is_in_a_traceback, owner.how == GRAPH, not owner.is_whole, source == CALL
 
 
-def _grouped(held: list[_Held]) -> Holders:
-    groups: dict[object, list[_Held]] = {}
+def _grouped(held: list[Held], allocated_by: Callable[[Held], str | None]) -> Holders:
+    alike: dict[object, dict[object, list[tuple[Held, str | None]]]] = {}
     for each in held:
-        storage, path = each.storage, each.path
-        kind = None if each.how == GRAPH else (each.shape, each.dtype, each.origin)
-        key = storage.device, path.wording, path.pattern, each.how, kind
-        groups.setdefault(key, []).append(each)
-    rows = map(_holder, groups.values())
+        origin = allocated_by(each)
+        key = (
+            each.device,
+            each.path.wording,
+            each.path.pattern,
+            each.how,
+            each.how == GRAPH or origin,
+        )
+        kind = each.how == GRAPH or (each.shape, each.dtype)
+        alike.setdefault(key, {}).setdefault(kind, []).append((each, origin))
+    groups: list[list[tuple[Held, str | None]]] = []
+    for kinds in alike.values():
+        # Or a list of tensors that differ in length would be many rows, each too small to show.
+        is_ragged = len(kinds) > _MAX_SHAPES and next(iter(kinds.values()))[0][0].role is None
+        groups += [[*chain(*kinds.values())]] if is_ragged else kinds.values()
+    rows = (_holder([each for each, _ in own], _origins(own)) for own in groups)
     return Holders(sorted(rows, key=lambda row: (-row.size_bytes, row.held_by)))
 
 
-def _holder(group: list[_Held]) -> Holder:
-    first = max(group, key=lambda each: each.storage.size_bytes)
-    path = (
-        first.path.then(".grad") if first.how == ".grad" and first.path != _UNKNOWN else first.path
-    )
+def _holder(group: list[Held], allocated_by: str | None) -> Holder:
+    first = max(group, key=lambda each: each.size_bytes)
+    is_unknown = first.path == UNKNOWN_PATH
+    path = first.path.then(".grad") if first.how == ".grad" and not is_unknown else first.path
     held_by = path.text(as_pattern=len({each.owner_id for each in group}) > 1)
     is_uniform = len({(each.shape, each.dtype) for each in group}) == 1
     if first.how == GRAPH:
-        held_by = "an autograd graph" if path == _UNKNOWN else f"the autograd graph of {held_by}"
+        held_by = "an autograd graph" if is_unknown else f"the autograd graph of {held_by}"
     return Holder(
-        device=first.storage.device,
-        size_bytes=sum(each.storage.size_bytes for each in group),
+        device=first.device,
+        size_bytes=sum(each.size_bytes for each in group),
         count=len(group),
         shape=first.shape if is_uniform else None,
         dtype=first.dtype if is_uniform else None,
         held_by=held_by,
-        allocated_by=_origins(group),
+        allocated_by=allocated_by,
     )
 
 
-def _origins(group: list[_Held]) -> str | None:
+def _origins(group: list[tuple[Held, str | None]]) -> str | None:
     """A graph is one row, though many modules or lines have allocated it."""
     sizes = Counter[str | None]()
-    for each in group:
-        sizes[each.origin] += each.storage.size_bytes
+    for each, origin in group:
+        sizes[origin] += each.size_bytes
     largest = next((origin for origin, _ in sizes.most_common() if origin), None)
     if largest and len(sizes) > 1:
         return f"{largest} and {plural(len(sizes) - 1, 'other')}"
     return largest
-
-
-def _largest_collection(held: list[_Held]) -> Collection | None:
-    groups: dict[str, list[_Held]] = {}
-    for each in held:
-        if each.storage.role is None and (
-            each.path.is_collected or each.terms >= _MIN_COLLECTION_ITEMS
-        ):
-            groups.setdefault(each.path.text(as_pattern=True), []).append(each)
-    found = [
-        Collection(
-            name,
-            sum({each.owner_id: each.terms for each in group}.values()),
-            sum(each.storage.size_bytes for each in group),
-            any(each.how == GRAPH for each in group),
-        )
-        for name, group in groups.items()
-    ]
-    many = (
-        collection for collection in found if collection.count_of_items >= _MIN_COLLECTION_ITEMS
-    )
-    return max(many, key=lambda collection: collection.size_bytes, default=None)
 
 
 @breaks_the_graph

@@ -8,51 +8,34 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from memwatch._holders.roots import Root, is_library_file
+from memwatch._holders.roots import Path, Root, is_library_file
 from memwatch._runtime.objects import own_attributes
 
 _SEQUENCES: tuple[Any, ...] = (list, tuple, deque, set, frozenset)
-_DEAD_ENDS = (types.ModuleType, types.FrameType, types.CodeType, types.GeneratorType)
+_DEAD_ENDS = (types.ModuleType, types.FrameType, types.CodeType)
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 _BATCH_SIZE = 256
 # A long list of numbers yields no member, so it would never fill a batch and let others go on.
 _MAX_MEMBERS = 1_000_000
 
 
-class Path(NamedTuple):
-    wording: str  # a template, with {} for `exact` or `pattern`
-    exact: str  # such as losses[3]
-    pattern: str  # such as losses[*]
-    is_collected: bool = False  # whether it passes through a container that could grow for ever
-
-    def text(self, *, as_pattern: bool) -> str:
-        return self.wording.replace("{}", self.pattern if as_pattern else self.exact, 1)
-
-    def then(self, exact: str, pattern: str | None = None, *, collected: bool = False) -> "Path":
-        return Path(
-            self.wording,
-            self.exact + exact,
-            self.pattern + (pattern or exact),
-            self.is_collected or collected,
-        )
-
-
 class Search:
     def __init__(self) -> None:
         self.paths: dict[int, Path] = {}  # by the tensor's id()
         self.found: list[Tensor | Optimizer] = []
+        self.exceptions: list[Root] = []  # and tracebacks, whose frames are not followed
         self._seen: set[int] = set()
 
     def explore(self, roots: Iterator[Root], has_time: Callable[[], bool]) -> None:
         """Breadth first, in batches, so a huge container cannot hide the rest or fill memory."""
         waiting: deque[Iterator[tuple[Any, Path]]] = deque()
-        for wording, name, value in roots:
-            self._visit(value, Path(wording, name, name), waiting)
+        for path, value in roots:
+            self._visit(value, path, waiting)
         while waiting and has_time():
             members = waiting.popleft()
             with suppress(Exception):  # as when another thread changes it
@@ -69,6 +52,8 @@ class Search:
         if issubclass(type(value), (Tensor, Optimizer)):
             self.paths[id(value)] = path
             self.found.append(value)
+        elif issubclass(type(value), (BaseException, types.TracebackType)):
+            self.exceptions.append((path, value))
         waiting.append(_members(value, path))
 
 

@@ -4,18 +4,56 @@ import inspect
 import os
 import sys
 import sysconfig
+import threading
 import types
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from traceback import walk_stack, walk_tb
+from typing import Any, NamedTuple
 
 from memwatch._holders.frames import variables_of
 from memwatch._shim.sources import TORCH_DIR
 
-# A template for the path's description, the variable's name, and its value.
-Root = tuple[str, str, Any]
+# Where a path starts, if not at a variable of the job's.
+CALL = "a module's call"
+OUTPUT = "a notebook's output"
+HANDLED = "the traceback of the exception that is being handled"
+STORED, LAST = "the traceback of a stored exception", "the last traceback"
 
 _LIBRARIES = (sysconfig.get_path("stdlib"), f"{TORCH_DIR}/", "<frozen")
 _OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_EXCEPTION: Any = BaseException  # whose descriptors run no subclass's code
+_MAX_EXCEPTIONS = 1000
+
+
+class Path(NamedTuple):
+    wording: str  # a template, with {} for `exact` or `pattern`
+    exact: str  # such as losses[3]
+    pattern: str  # such as losses[*]
+    root: str = ""  # such as losses
+    source: str = ""
+    is_collected: bool = False  # whether it passes through a container that could grow for ever
+
+    def text(self, *, as_pattern: bool) -> str:
+        return self.wording.replace("{}", self.pattern if as_pattern else self.exact, 1)
+
+    def root_text(self) -> str:
+        return self.wording.replace("{}", self.root, 1)
+
+    def then(self, exact: str, pattern: str | None = None, *, collected: bool = False) -> "Path":
+        steps = self.exact + exact, self.pattern + (pattern or exact)
+        return Path(self.wording, *steps, self.root, self.source, self.is_collected or collected)
+
+
+Root = tuple[Path, Any]
+# A live thread's innermost frame, or the traceback of the exception that ended it.
+Start = types.FrameType | types.TracebackType | None
+
+
+def frames_of(start: Start) -> list[tuple[types.FrameType, int]]:
+    """With the line of each, the outermost first."""
+    if isinstance(start, types.FrameType):
+        return [(frame, line or 0) for frame, line in walk_stack(start)][::-1]
+    return [(frame, line or 0) for frame, line in walk_tb(start)]
 
 
 def is_library_file(file: object) -> bool:
@@ -24,39 +62,87 @@ def is_library_file(file: object) -> bool:
     return "/site-packages/" in file or "/dist-packages/" in file
 
 
-def user_roots(frame: types.FrameType | None) -> Iterator[Root]:
+def is_module_call(frame: types.FrameType) -> bool:
+    return frame.f_code.co_name == "_call_impl" and frame.f_code.co_filename.startswith(_LIBRARIES)
+
+
+def user_roots(start: Start) -> Iterator[Root]:
     modules = _modules()
     main = modules.get("__main__", {})
     if "IPython" in sys.modules and isinstance(outputs := main.get("Out"), dict):
-        yield from (("{}", f"Out[{number}]", value) for number, value in list(outputs.items()))
+        for number, value in list(outputs.items()):
+            yield _root("{}", f"Out[{number}]", OUTPUT), value
     yield from _globals("__main__", main)
     for name, variables in modules.items():
         if name != "__main__" and not is_library_file(variables.get("__file__")):
             yield from _globals(name, variables)
-    frames = []
-    while frame is not None:
-        frames.append(frame)
-        frame = frame.f_back
-    for each in reversed(frames):  # the outermost name for a thing is the one that its author knows
-        if not is_library_file(each.f_code.co_filename):
-            yield from _locals(each, "{}, in {place}")
-    traceback = getattr(sys, "last_traceback", None)
-    while isinstance(traceback, types.TracebackType):
-        yield from _locals(traceback.tb_frame, "the last traceback: {}, in {place}")
-        traceback = traceback.tb_next
+    others = sys._current_frames()
+    del others[threading.get_ident()]  # this very frame, which would make a cycle
+    # The outermost name for a thing is the one that its author knows.
+    for each in (start, *others.values()):
+        yield from _stack(each, of_libraries=False)
 
 
-def library_roots(frame: types.FrameType | None) -> Iterator[Root]:
-    while frame is not None:
-        if is_library_file(frame.f_code.co_filename) and not frame.f_code.co_filename.startswith(
-            _OWN
-        ):
-            yield from _locals(frame, "{}, in {place}")
-        frame = frame.f_back
+def library_frames(start: Start) -> Iterator[Root]:
+    return _stack(start, of_libraries=True)
+
+
+def library_globals() -> Iterator[Root]:
     for name, variables in _modules().items():
         is_skipped = name.partition(".")[0] in ("sys", "memwatch")
         if not is_skipped and is_library_file(variables.get("__file__")):
             yield from _globals(name, variables)
+
+
+def traceback_roots(start: Start, stored: Iterable[Root]) -> Iterator[Root]:
+    """These come after the stack, so that they get only what no running call holds."""
+    last = getattr(sys, "last_value", None)
+    handled = [
+        each[1] if type(each) is tuple else each for each in sys._current_exceptions().values()
+    ]
+    if isinstance(start, types.TracebackType):
+        handled.append(last)  # which was raised while its context was being handled
+    found: list[tuple[str, str, Any]] = [(HANDLED, HANDLED, each) for each in handled]
+    found += [(LAST, LAST, each) for each in (last, getattr(sys, "last_traceback", None))]
+    for path, each in stored:
+        found.append((STORED, f"the traceback of {path.text(as_pattern=True)}", each))
+    seen = set[int]()
+    for source, name, each in found:
+        if id(each) in seen or len(seen) > _MAX_EXCEPTIONS:
+            continue
+        seen.add(id(each))
+        if issubclass(type(each), BaseException):
+            links = _EXCEPTION.__traceback__, _EXCEPTION.__context__, _EXCEPTION.__cause__
+            found += [(source, name, link.__get__(each)) for link in links]
+        elif type(each) is types.TracebackType:
+            for frame, wording in _wordings(each):
+                yield from _locals(frame, f"{name.replace('{}', '')}: {wording}", source)
+
+
+def _root(wording: str, name: str, source: str = "") -> Path:
+    return Path(wording, name, name, name, source)
+
+
+def _wordings(start: Start) -> Iterator[tuple[types.FrameType, str]]:
+    """The names in torch's frames mean nothing to the job's author, so those go by their caller."""
+    caller = ""
+    for frame, line in frames_of(start):
+        code = frame.f_code
+        place = f"{os.path.basename(code.co_filename)}:{line}".replace("{}", "")
+        if caller and code.co_filename.startswith(_LIBRARIES):
+            yield frame, f"the call at {caller}"
+        else:
+            caller = caller if code.co_filename.startswith(_LIBRARIES) else place
+            yield frame, f"{{}}, in {code.co_name}() at {place}"
+
+
+def _stack(start: Start, *, of_libraries: bool) -> Iterator[Root]:
+    is_in_a_call = False
+    for frame, wording in _wordings(start):
+        file, is_in_a_call = frame.f_code.co_filename, is_in_a_call or is_module_call(frame)
+        if is_library_file(file) == of_libraries and not file.startswith(_OWN):
+            source = CALL if is_in_a_call or file.startswith(_LIBRARIES) else ""
+            yield from _locals(frame, wording, source)
 
 
 def _modules() -> dict[str, dict[str, Any]]:
@@ -73,14 +159,11 @@ def _globals(module: str, variables: dict[str, Any]) -> Iterator[Root]:
     # A notebook's names for its outputs start with an underscore, and say less than any other.
     for name in sorted(map(str, list(variables)), key=lambda name: name.startswith("_")):
         if not name.startswith("__") and name != "Out":
-            yield "{}", prefix + name, variables.get(name)
+            yield _root("{}", prefix + name), variables.get(name)
 
 
-def _locals(frame: types.FrameType, wording: str) -> Iterator[Root]:
-    code = frame.f_code
-    if not code.co_flags & inspect.CO_OPTIMIZED:  # a module's or a class's body
-        return
-    place = f"{code.co_name}() at {os.path.basename(code.co_filename)}:{frame.f_lineno}"
-    wording = wording.replace("{place}", place.replace("{}", ""))
-    variables = variables_of(frame).items()
-    yield from ((wording, name, value) for name, value in variables if str(name).isidentifier())
+def _locals(frame: types.FrameType, wording: str, source: str) -> Iterator[Root]:
+    if frame.f_code.co_flags & inspect.CO_OPTIMIZED:  # or it is a module's or a class's body
+        for name, value in variables_of(frame).items():
+            if str(name).isidentifier():
+                yield _root(wording, name, source), value

@@ -1,6 +1,6 @@
 """The storages of all the tensors that Python or an autograd graph can reach."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
@@ -38,6 +38,7 @@ class Owner(NamedTuple):
     shape: tuple[int, ...] | None
     dtype: str
     is_whole: bool  # as against a view of a part
+    version: int  # how often it has been written to
 
 
 @dataclass
@@ -56,8 +57,10 @@ class Inventory:
         self.storages: dict[tuple[str, int], Storage] = {}
         # For a tensor that is a running sum, by its id(): how many terms' graphs it holds.
         self.terms: dict[int, int] = {}
+        # For a scalar, such as a loss: a tensor whose graph leads into its own, such as a state.
+        self.carriers: dict[int, int] = {}
         self._other_threads, self._nodes = other_threads, nodes
-        self._seen_nodes: set[Any] = set()
+        self._seen_nodes: dict[Any, int] = {}  # with the id() of the tensor that reached it first
         self._tensors: dict[int, Tensor] = {}
 
     def add(self, objects: Iterable[Tensor | Optimizer], has_time: Callable[[], bool]) -> None:
@@ -98,7 +101,9 @@ class Inventory:
                 is_nested = _TENSOR.is_nested.__get__(part)
                 shape = None if is_nested else tuple(_TENSOR.size(part))
                 dtype = str(_TENSOR.dtype.__get__(part)).removeprefix("torch.")
-                kept = Owner(owner, how, shape, dtype, _TENSOR.nbytes.__get__(part) == size_bytes)
+                is_whole = _TENSOR.nbytes.__get__(part) == size_bytes
+                version = 0 if _TENSOR.is_inference(part) else _TENSOR._version.__get__(part)
+                kept = Owner(owner, how, shape, dtype, is_whole, version)
                 storage = self.storages.setdefault(key, Storage(*key, size_bytes))
                 storage.role = storage.role or role
                 storage.owners.append(kept)
@@ -123,8 +128,12 @@ class Inventory:
             if _TENSOR.dim(root) == 0 and has_time():
                 self.terms.setdefault(id(root), _terms_of_sum(nodes, first, seen))
             while waiting and has_time() and are_idle():
-                if (node := waiting.pop()) is not None and node not in seen:
-                    seen.add(node)
+                if (node := waiting.pop()) in seen:
+                    is_shared = _TENSOR.dim(root) > 0 and nodes.children(node)  # or it is a leaf's
+                    if is_shared and _TENSOR.dim(self._tensors[seen[node]]) == 0:
+                        self.carriers.setdefault(seen[node], id(root))
+                elif node is not None:
+                    seen[node] = id(root)
                     with suppress(Exception):
                         waiting += nodes.children(node)
                         for saved in nodes.saved_by(node):
@@ -147,7 +156,7 @@ def _plain_parts(tensor: Any) -> Iterator[Tensor]:
         yield from parts or [tensor]
 
 
-def _terms_of_sum(nodes: Nodes, node: Any, seen: set[Any]) -> int:
+def _terms_of_sum(nodes: Nodes, node: Any, seen: Container[Any]) -> int:
     """How many terms `total += loss` has added. A running mean also multiplies at each step."""
     count = 1
     while node is not None and node not in seen:

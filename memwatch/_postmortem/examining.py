@@ -1,166 +1,239 @@
-"""Gathers all that is known of an OOM into a report. It makes no CUDA call."""
+"""Gathers all that is known of an OOM into a report."""
 
 import os
-import types
+import sys
+from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
-from memwatch._holders.finding import Findings, find
+from memwatch._holders.finding import UNKNOWN_PATH, Findings, Held, find, module_that_allocated
+from memwatch._holders.roots import Start
 from memwatch._holders.tensors import GRADIENT, PARAMETER, STATE
-from memwatch._host.joining import join
-from memwatch._host.nvml import Nvml
-from memwatch._postmortem import verdict
+from memwatch._postmortem import evidence as part
+from memwatch._postmortem import stack, tensors
+from memwatch._postmortem.evidence import Evidence, SiteUse
+from memwatch._postmortem.foreign import Failure
+from memwatch._postmortem.sharing import Sharing, read_sharing
+from memwatch._postmortem.verdict import judge
+from memwatch._profile.profile import Profile
 from memwatch._record.history import DeviceSample
-from memwatch._record.layout import SUFFIX, BadRecordError, Device, Process, Record
+from memwatch._record.layout import SUFFIX, BadRecordError, Device, Process
 from memwatch._record.oom import Holding, OomReport
-from memwatch._record.reader import Entry, read_folder, read_history
+from memwatch._record.reader import read_history
 from memwatch._record.trend import leak_rate, seconds_of
+from memwatch._runtime import counting, libraries, profiling
 from memwatch._shim.inspecting import OomFacts
 from memwatch._text import printable
 from memwatch._threads import call_with_timeout
 
 _SEARCH_SECONDS = 2
 _CURVE_SECONDS = 600
-_HOLDERS = 10
-# A CUDA context and the usual libraries take less than this.
-_USUAL_OUTSIDE_BYTES = 2 << 30
-# A smaller remainder is the driver's own overhead, not another process.
-_MIN_CONTEXT_BYTES = 64 << 20
+_ROWS = 10
+_FULL_BYTES = 512 << 20  # with less free, a library's vague error is taken for lack of memory
+# These map GPU memory themselves, and refuse to work with expandable segments.
+_FOES_OF_EXPANDING = (
+    "torch_memory_saver",
+    "vllm.device_allocator.cumem",
+    "megatron.core.inference.unified_memory",
+)
+
+
+class Scene(NamedTuple):
+    """Where the job was."""
+
+    start: Start
+    stopped_threads: list[int]
+    is_unchanged: bool  # whether its tensors are still those of the OOM
+    failure: Failure | None = None
 
 
 def examine(
-    facts: OomFacts,
-    process: Process,
-    device: Device,
-    capacity_bytes: int,
-    record_dir: Path,
-    frame: types.FrameType | None,
-    stopped_threads: list[int],
-    tensors_are_unchanged: bool,
-) -> OomReport:
-    figures = facts.figures
-    found, history = None, []
-    if tensors_are_unchanged:
-        with suppress(Exception):  # the rest of the report is worth more than nothing
-            found = find(
-                lambda own, _: own == device.name,
-                frame,
-                _SEARCH_SECONDS,
-                stopped_threads=stopped_threads,
-            )
-    with suppress(OSError, BadRecordError, KeyError):
-        path = record_dir / (process.process_uid + SUFFIX)
-        history = call_with_timeout(lambda: read_history(path), 1).devices[device]
-    history = [sample for sample in history if sample.unix_seconds <= facts.unix_ns // 10**9]
+    facts: OomFacts, scene: Scene, process: Process, device: Device, record_dir: Path
+) -> OomReport | None:
+    """None if a library's error turns out not to be for lack of memory."""
+    figures, shim = facts.figures, counting.library().inspecting
+    capacity_bytes, is_used = device.capacity_bytes or 0, figures["reserved_bytes"] > 0
+    sharing, pools = Sharing(None, {}, {}, None), dict[str, int]()
+    if scene.is_unchanged:
+        pools = _ask_libraries(facts.device) if is_used else {}
+        sharing = read_sharing(figures, sum(pools.values()), process, device, record_dir)
+    free_bytes = facts.free_bytes
+    if scene.failure:
+        if not scene.failure.is_certain and (
+            sharing.free_bytes is None or sharing.free_bytes > _FULL_BYTES
+        ):
+            return None
+        free_bytes = sharing.free_bytes or 0
+
+    has_ages = scene.is_unchanged and profiling.mode != "off"
+    ages = shim.read_ages(facts.device, facts.step_ends[0]) if has_ages else []
+    sites = tensors.read_sites(facts.profile, ages) if profiling.mode != "off" else {}
+    found = _search(facts, scene, device, sites) if scene.is_unchanged else None
+    history = _history(facts, process, device, record_dir)
 
     tensor_bytes = figures["allocated_bytes"] - figures.get("graph_pool_requested_bytes", 0)
-    parts = _tensor_parts(tensor_bytes, found)
-    parts[verdict.POOLS] = figures.get("graph_pool_bytes", 0)
-    if idle := figures.get("user_pool_bytes", 0) - figures.get("user_pool_requested_bytes", 0):
-        parts[verdict.MEM_POOLS] = min(
-            idle, max(0, figures["reserved_bytes"] - sum(parts.values()))
-        )
-    parts[verdict.CACHE] = max(0, figures["reserved_bytes"] - sum(parts.values()))
-    outside_bytes, neighbours = None, dict[str, int]()
-    if tensors_are_unchanged:
-        outside_bytes, neighbours = _host_usage(facts, process, device, record_dir)
-    rest_bytes = max(0, capacity_bytes - facts.free_bytes - figures["reserved_bytes"])
-    parts |= _split_remainder(rest_bytes, outside_bytes, sum(neighbours.values()))
-    parts[verdict.FREE] = facts.free_bytes
-
+    parts = _torchs_parts(figures, tensor_bytes, found)
+    parts |= sharing.split(max(0, capacity_bytes - free_bytes - figures["reserved_bytes"]))
+    parts[part.FREE] = free_bytes
     limit_bytes = figures.get("limit_bytes")
     under_limit = capacity_bytes if limit_bytes is None else limit_bytes - figures["reserved_bytes"]
-    is_limited = limit_bytes is not None and under_limit <= facts.free_bytes
-    evidence = verdict.Evidence(
+    is_limited = limit_bytes is not None and under_limit <= free_bytes and not scene.failure
+    ceiling_bytes = limit_bytes or 0 if is_limited else capacity_bytes
+
+    asker, uses = sites.get(facts.site), list(dict.fromkeys(sites.values()))
+    piles = tensors.pile_up(found.held, sites) if found else []
+    may_try_cycles = found is not None and found.has_gradients
+    gaps = shim.read_gaps(facts.device) if scene.is_unchanged and is_used else []
+    is_evaluating = stack.is_evaluating(scene.start)
+    evidence = Evidence(
         requested_bytes=facts.requested_bytes,
-        ceiling_bytes=limit_bytes or 0 if is_limited else capacity_bytes,
-        spare_bytes=min(facts.free_bytes, under_limit),
+        ceiling_bytes=ceiling_bytes,
+        spare_bytes=under_limit if is_limited else free_bytes,
         is_limited=is_limited,
         parts=parts,
         tensor_bytes=tensor_bytes,
         floors=[[*scale, figures["allocated_bytes"]] for scale in facts.floors],
-        collection=found.largest_collection if found else None,
-        was_searched=found is not None and found.has_graphs,
-        segments_expand=_segments_expand(),
         leak_rate=leak_rate(history),
         history_seconds=seconds_of(history),
+        failed_library=scene.failure.library if scene.failure else None,
+        asker=asker,
+        asking_stack=asker.site.stack if asker else stack.stack_of(scene.start),
+        asked_bytes=facts.tensor_bytes,
+        awaits_backward=bool(facts.is_in_backward)
+        or (not is_evaluating and stack.goes_on_to_backward(scene.start)),
+        is_evaluating=is_evaluating,
+        now=figures["allocations"],
+        step_ends=facts.step_ends,
+        sites=uses,
+        piles=piles,
+        was_searched=found is not None and found.has_graphs and found.is_complete,
+        cycles=tensors.find_cycles(piles, ceiling_bytes // 10) if may_try_cycles else {},
+        gaps=[(gap, sites.get(gap.site)) for gap in gaps],
+        stream=facts.stream,
+        may_expand=_may_expand(),
+        libraries=pools,
+        silent_libraries=libraries.silent_libraries(facts.device) if scene.is_unchanged else [],
+        neighbours=sharing.neighbours,
+        other_ranks=sharing.other_ranks,
     )
-    name, reason, next_step = verdict.judge(evidence)
+    name, reason, next_step = judge(evidence)
+    lines = Profile(device.name, "now", tuple(use.site for use in uses), 0).by("line")
     return OomReport(
         process=process,
         device=device,
         unix_seconds=facts.unix_ns // 10**9,
-        number=figures["ooms"],
+        number=figures["ooms"] + bool(scene.failure),
         requested_bytes=facts.requested_bytes,
         capacity_bytes=capacity_bytes,
         limit_bytes=limit_bytes,
         parts=parts,
-        neighbours=neighbours,
-        holders=[_shortened(row._stored()) for row in found.holders[:_HOLDERS]] if found else [],
+        neighbours=sharing.neighbours,
+        holders=_holders(found, evidence) if found else [],
         curve=_curve(history),
         verdict=name,
-        reason=printable(reason)[:1000],
-        next_step=next_step,
+        reason=printable(reason)[:1500],
+        next_step=printable(next_step),
+        failed_library=evidence.failed_library,
+        asked_by=_asked_by(evidence),
+        lacking_bytes=None if scene.failure else evidence.lacking_bytes,
+        lines=dict([*lines.items()][:_ROWS]),
+        libraries=pools,
     )
 
 
-def _segments_expand() -> bool:
-    options = ",".join(os.environ.get(f"PYTORCH_{kind}ALLOC_CONF", "") for kind in ("", "CUDA_"))
-    return "expandable_segments:True" in options.replace(" ", "")
+def _ask_libraries(gpu: int) -> dict[str, int]:
+    """On another thread, since one may wait for a lock that the job holds."""
+    with suppress(TimeoutError):
+        return call_with_timeout(lambda: libraries.library_bytes(gpu), 1)
+    return {}
 
 
-def _shortened(holding: Holding) -> Holding:
-    return replace(holding, held_by=printable(holding.held_by)[:300])
+def _search(
+    facts: OomFacts, scene: Scene, device: Device, sites: dict[int, SiteUse]
+) -> Findings | None:
+    def allocated_by(block: Held) -> str | None:
+        use = sites.get(block.site)
+        return module_that_allocated(block) or (use.site.line if use else None)
 
-
-def _tensor_parts(tensor_bytes: int, found: Findings | None) -> dict[str, int]:
-    if found is None:
-        return {verdict.TENSORS: tensor_bytes}
-    parts = {}
-    for role in (PARAMETER, *[GRADIENT] * found.has_gradients, STATE):
-        # Some may lie in a graph's pool, or be another process's.
-        parts[role] = min(found.bytes_by_role[role], tensor_bytes)
-        tensor_bytes -= parts[role]
-    return parts | {verdict.OTHER_TENSORS: tensor_bytes}
-
-
-def _split_remainder(rest_bytes: int, outside_bytes: int | None, watched: int) -> dict[str, int]:
-    """Divides what is neither free nor reserved by this process's torch. That figure dates from the
-    OOM. Other processes have run on since, so only this one's share is taken from NVML.
-    """
-    if outside_bytes is None:
-        others = {verdict.OTHERS: min(rest_bytes, watched)} if watched else {}
-        return others | {verdict.EITHER: rest_bytes - sum(others.values())}
-    others_bytes = rest_bytes - outside_bytes
-    others_bytes = others_bytes if others_bytes >= _MIN_CONTEXT_BYTES else 0
-    return {verdict.OUTSIDE: rest_bytes - others_bytes, verdict.OTHERS: others_bytes}
-
-
-def _host_usage(
-    facts: OomFacts, process: Process, device: Device, record_dir: Path
-) -> tuple[int | None, dict[str, int]]:
-    """What this process holds outside torch, if that can be known, and its watched neighbours."""
-    entries = [Entry(Record(process, 0, True, {device: facts.figures}), True, 0)]
-    with suppress(OSError):
-        listed = call_with_timeout(lambda: read_folder(record_dir, float("inf")), 1).entries
-        entries += [e for e in listed if e.record.process.process_uid != process.process_uid]
-    host = join(entries, Nvml())
-    own, *others = (row for row in host.rows if row.device.uuid == device.uuid)
-    watched = {
-        row.entry.record.process.describe(): row.figures.get(
-            "driver_bytes", row.figures["reserved_bytes"]
+    with suppress(Exception):  # the rest of the report is worth more than nothing
+        return find(
+            lambda own, _: own == device.name,
+            scene.start,
+            _SEARCH_SECONDS,
+            allocated_by,
+            scene.stopped_threads,
+            expected_bytes=facts.figures["allocated_bytes"],
         )
-        for row in others
-        if "reserved_bytes" in row.figures
-    }
-    gpu = next((gpu for gpu in host.gpus or () if gpu.uuid == device.uuid), None)
-    own_bytes, reserved_bytes = own.figures.get("driver_bytes"), facts.figures["reserved_bytes"]
-    if own_bytes is None and gpu:
-        # With no PID to go by, the one process of about the right size is this one.
-        sizes = [n for _, n in gpu.processes if 0 <= n - reserved_bytes <= _USUAL_OUTSIDE_BYTES]
-        own_bytes = sizes[0] if len(sizes) == 1 else None
-    return None if own_bytes is None else max(0, own_bytes - reserved_bytes), watched
+    return None
+
+
+def _asked_by(evidence: Evidence) -> str | None:
+    place = stack.describe(evidence.asking_stack)
+    site = evidence.asker.site if evidence.asker else None
+    module = f"module {site.module}" if site and site.module and site.phase != "optimizer" else ""
+    about = ", ".join(filter(None, (site.phase if site else "", module)))
+    return place and printable(place + f" ({about})" * bool(about))[:600]
+
+
+def _history(
+    facts: OomFacts, process: Process, device: Device, record_dir: Path
+) -> list[DeviceSample]:
+    with suppress(OSError, BadRecordError, KeyError):
+        path = record_dir / (process.process_uid + SUFFIX)
+        history = call_with_timeout(lambda: read_history(path), 1).devices[device]
+        return [sample for sample in history if sample.unix_seconds <= facts.unix_ns // 10**9]
+    return []
+
+
+def _may_expand() -> bool:
+    options = ",".join(os.environ.get(f"PYTORCH_{kind}ALLOC_CONF", "") for kind in ("", "CUDA_"))
+    is_on = "expandable_segments:True" in options.replace(" ", "")
+    return not is_on and not any(name in sys.modules for name in _FOES_OF_EXPANDING)
+
+
+def _holders(found: Findings, evidence: Evidence) -> list[Holding]:
+    """With what the search could not name, but a cycle or a line can."""
+    rows = [row._stored() for row in found.holders[:_ROWS]]
+    cycle = next(iter(evidence.cycles.values()), None)
+    for number, row in enumerate(rows):
+        is_garbage = cycle and row.held_by == UNKNOWN_PATH.exact
+        held_by = f"garbage in a reference cycle, through {cycle}" if is_garbage else row.held_by
+        rows[number] = replace(row, held_by=printable(held_by)[:300])
+    sizes, counts = Counter[str](), Counter[str]()
+    for use in evidence.sites:
+        sizes[use.site.line] += use.site.size_bytes
+        counts[use.site.line] += use.site.count
+    by_number = {use.number: use.site.line for use in evidence.sites}
+    for block in evidence.blocks:
+        if line := by_number.get(block.site):
+            sizes[line] -= block.size_bytes
+            counts[line] -= 1
+    holder = "C++ code alone" if evidence.was_searched else "what the search did not reach"
+    rows += (
+        Holding(size_bytes, max(1, counts[line]), None, None, holder, line)
+        for line, size_bytes in sizes.most_common(3)
+        if 20 * size_bytes >= evidence.tensor_bytes > 0 and counts[line] > 0
+    )
+    return sorted(rows, key=lambda row: -row.size_bytes)[:_ROWS]
+
+
+def _torchs_parts(
+    figures: dict[str, int], tensor_bytes: int, found: Findings | None
+) -> dict[str, int]:
+    parts = {}
+    if found:
+        for role in (PARAMETER, *[GRADIENT] * found.has_gradients, STATE):
+            # Some may lie in a graph's pool, or be another process's.
+            parts[role] = min(sum(b.size_bytes for b in found.held if b.role == role), tensor_bytes)
+            tensor_bytes -= parts[role]
+    parts[part.OTHER_TENSORS if found else part.TENSORS] = tensor_bytes
+    parts[part.POOLS] = figures.get("graph_pool_bytes", 0)
+    rest_bytes = max(0, figures["reserved_bytes"] - sum(parts.values()))
+    if idle := figures.get("user_pool_bytes", 0) - figures.get("user_pool_requested_bytes", 0):
+        parts[part.MEM_POOLS] = min(idle, rest_bytes)
+    return parts | {part.CACHE: rest_bytes - parts.get(part.MEM_POOLS, 0)}
 
 
 def _curve(history: list[DeviceSample]) -> list[list[int]]:

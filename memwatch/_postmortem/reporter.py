@@ -15,6 +15,7 @@ from pathlib import Path
 import torch
 
 from memwatch._errors import describe, warn, write_stderr
+from memwatch._postmortem.foreign import Failure, failure_in
 from memwatch._record import folder, oom
 from memwatch._record.layout import Device, Process
 from memwatch._runtime import counting
@@ -47,13 +48,23 @@ class Reporter:
     def finish(self) -> None:
         """At exit. The last OOM may have come too soon after another to have been reported."""
         self._shim.set_oom_reporter(None)
-        facts = self._shim.take_oom(being_reported=False)
-        if facts and self._process.pid == os.getpid():
-            was_fatal = isinstance(getattr(sys, "last_value", None), torch.OutOfMemoryError)
+        if self._process.pid != os.getpid():
+            return
+        # The last traceback keeps all of a fatal error's tensors alive.
+        error, traceback = getattr(sys, "last_value", None), getattr(sys, "last_traceback", None)
+        was_fatal = isinstance(error, torch.OutOfMemoryError)
+        if not was_fatal and (failure := failure_in(error)):
+            if facts := self._shim.take_oom(as_now_on=self._gpu_in_use()):
+                self._report(facts, traceback, [], lambda: True, failure)
+        elif facts := self._shim.take_oom():
             is_recent = time.time() - facts.unix_ns / 1e9 < _RECENT_SECONDS
-            # The last traceback keeps all of a fatal one's tensors alive.
             if was_fatal or (is_recent and not facts.is_likely_retried):
-                self._report(facts, None, [], is_fresh=lambda: was_fatal)
+                self._report(facts, traceback if was_fatal else None, [], lambda: was_fatal)
+
+    def _gpu_in_use(self) -> int:
+        read = counting.library().read_snapshot
+        current = torch._C._cuda_getDevice()
+        return max(self._gpus, key=lambda gpu: (read(gpu)[1], gpu == current))
 
     def _report_now(self) -> None:
         if facts := self._shim.take_oom(being_reported=True):
@@ -67,7 +78,7 @@ class Reporter:
             # Backward keeps running on other GPUs, and runs CPU nodes on the thread that called it.
             if caller != facts.thread and self._uses_only(facts.device) and is_idle(caller):
                 stopped.append(caller)
-            self._report(facts, frame, stopped, is_fresh=self._shim.oom_is_waiting)
+            self._report(facts, frame, stopped, self._shim.oom_is_waiting)
 
     def _uses_only(self, gpu: int) -> bool:
         read = counting.library().read_snapshot
@@ -76,24 +87,25 @@ class Reporter:
     def _report(
         self,
         facts: OomFacts,
-        frame: types.FrameType | None,
+        start: types.FrameType | types.TracebackType | None,
         stopped: list[int],
-        *,
         is_fresh: Callable[[], bool],
+        failure: Failure | None = None,
     ) -> None:
         if not self._report_lock.acquire(timeout=TIMEOUT_SECONDS):
             return
         self._has_paused_gc = gc.isenabled()
         gc.disable()  # or this thread would run the job's finalizers, perhaps during a capture
         try:
-            from memwatch._postmortem.examining import examine
+            from memwatch._postmortem.examining import Scene, examine
 
-            gpu, record_dir = facts.device, self._settings.record_dir
-            about = self._process, self._gpus[gpu], self._gpus[gpu].capacity_bytes or 0, record_dir
             # Checked only now, since the job may have stopped waiting during a slow import.
-            report = examine(facts, *about, frame, stopped, is_fresh())
-            _print_lines(_summary(report))  # before saving, which may hang
-            self._save(report, gpu)
+            scene, gpu = Scene(start, stopped, is_fresh(), failure), facts.device
+            if report := examine(
+                facts, scene, self._process, self._gpus[gpu], self._settings.record_dir
+            ):
+                _print_lines(_summary(report))  # before saving, which may hang
+                self._save(report, gpu)
         except Exception as error:
             warn(f"Cannot report the OOM. {describe(error)}")
         finally:
@@ -125,11 +137,18 @@ class Reporter:
 
 
 def _summary(report: oom.OomReport) -> list[str]:
-    parts = ", ".join(f"{name} {format_size(size)}" for name, size in report.parts.items() if size)
+    def listed(sizes: dict[str, int] | None, limit: int = 20) -> str:
+        shown = [(name, size) for name, size in (sizes or {}).items() if size][:limit]
+        return printable(", ".join(f"{name} {format_size(size)}" for name, size in shown))
+
+    libraries, lines = listed(report.libraries), listed(report.lines, 4)
+    largest = [h for h in report.holders[:3] if 5 * h.size_bytes >= report.holders[0].size_bytes]
     return [
         f"Out of memory in {report.process.describe()}: {report.describe_request()}.",
-        f"GPU: {parts}.",
-        *(f"Largest: {format_size(h.size_bytes)}, {h.describe()}" for h in report.holders[:1]),
+        *[f"Asked by: {report.asked_by}."] * bool(report.asked_by),
+        f"GPU: {listed(report.parts)}.{f' Outside torch: {libraries}.' * bool(libraries)}",
+        *[f"Lines: {lines}."] * bool(lines),
+        *(f"Largest: {format_size(h.size_bytes)}, {h.describe()}" for h in largest),
         report.describe_verdict(),
         f"Next: {report.next_step}",
     ]

@@ -138,12 +138,13 @@ class Measurement:
             lambda own, address: own == device and address in live,
             sys._getframe(),
             seconds=8,
-            allocated_by=lambda _, address: self._origin(live[address]),
+            allocated_by=lambda block: self._origin(live[block.address]),
         )
         rows = [(row.size_bytes, row._stored().describe()) for row in found.holders]
+        addresses = {each.address for each in found.held}
         others: dict[tuple[bool, str | None], list[int]] = {}
         for block in blocks:
-            if block.address not in found.addresses:
+            if block.address not in addresses:
                 others.setdefault((block.address != 0, self._origin(block)), []).append(
                     block.size_bytes
                 )

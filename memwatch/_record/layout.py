@@ -94,6 +94,7 @@ class Summary(NamedTuple):
 
     peak_kinds: dict[str, int]
     lines: dict[str, int]  # now
+    libraries: dict[str, int]
 
 
 def encode_head(process: Process, devices: list[Device]) -> bytes:
@@ -164,7 +165,7 @@ def decode_summary(data: bytes, devices: Sequence[Device]) -> dict[Device, Summa
     except TornFrameError:
         return {}
     return {
-        device: Summary(*({name: size for name, tag, size in own if tag == n} for n in (0, 1)))
+        device: Summary(*({name: size for name, tag, size in own if tag == n} for n in range(3)))
         for device, own in entries.items()
     }
 

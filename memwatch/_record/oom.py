@@ -53,11 +53,21 @@ class OomReport:
     verdict: str
     reason: str
     next_step: str
+    failed_library: str | None = None  # if it was not torch's allocator, and the request is unknown
+    asked_by: str | None = None
+    lacking_bytes: int | None = None
+    lines: dict[str, int] | None = None  # those that hold the most
+    libraries: dict[str, int] | None = None  # the known parts of what is outside torch
 
     def describe_request(self) -> str:
         limit = f", limited to {format_size(self.limit_bytes)}" if self.limit_bytes else ""
         gpu = f"{self.device.name} ({format_size(self.capacity_bytes)}{limit})"
-        return printable(f"{gpu} refused {format_size(self.requested_bytes)}")
+        what = (
+            f"{self.failed_library}'s own request"
+            if self.failed_library
+            else format_size(self.requested_bytes)
+        )
+        return printable(f"{gpu} refused {what}")
 
     def describe_verdict(self) -> str:
         return printable(f"Verdict: {self.verdict}. {self.reason}")

@@ -58,6 +58,9 @@ class View(NamedTuple):
     step: int | None  # the optimizer step that was under way or came next, from 1
     latest: Site | None  # of the last allocation up to then
     sites: tuple[Site, ...]  # the largest first
+    # The most that forward and backward passes have held at once, and what else was allocated then.
+    batch: tuple[int, int] | None
+    numbered: dict[int, Site]  # every site in the file, empty, by the process's own numbers
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,7 @@ class _View:
     step: int
     site: int
     rows: list[list[int]]
+    batch: list[int] | None = None
 
 
 @dataclass(frozen=True)
@@ -123,6 +127,7 @@ def _views(file: _File) -> list[View]:
     # The shim also tells sites apart by the C++ code that allocated, which no reader can see.
     keys = [tuple(row[:4]) for row in file.sites]
     sites = {key: site_of(*key) for key in set(keys)}
+    numbered = {row[4]: sites[key] for key, row in zip(keys, file.sites, strict=True) if row[4:]}
 
     def view_of(view: _View) -> View:
         sums: dict[tuple[int, ...], tuple[int, int]] = {}
@@ -138,6 +143,8 @@ def _views(file: _File) -> list[View]:
         latest = sites[keys[view.site]] if view.site >= 0 else None
         has_steps = file.finished_steps > 0 or (latest is not None and latest.phase == "optimizer")
         step = view.step if has_steps and view.step > 0 else None
-        return View(view.device, view.name, view.unix_ns / 1e9, step, latest, tuple(rows))
+        batch = (view.batch[0], view.batch[1]) if view.batch and view.batch[0] > 0 else None
+        seconds = view.unix_ns / 1e9
+        return View(view.device, view.name, seconds, step, latest, tuple(rows), batch, numbered)
 
     return [view_of(view) for view in file.views]

@@ -16,6 +16,7 @@ from memwatch._record.history import DeviceSample, HostSample
 from memwatch._record.layout import BadRecordError, Device, Process
 from memwatch._record.reader import Entry, read_folder, read_history
 from memwatch._record.trend import LONG_SECONDS, leak_rate, seconds_of
+from memwatch._report.room import Room, estimate_room
 from memwatch._sizes import format_size
 from memwatch._text import format_duration, format_time, printable
 
@@ -43,6 +44,7 @@ class DeviceView:
     # These need the profile's file, which is private.
     peak: Profile | None = None
     grown: Profile | None = None  # only for a leak
+    room: Room | None = None  # only for a job that has taken steps
 
     def describe_figures(self) -> str:
         shown = ((title, self.figures.get(key)) for title, key in HEADLINE_FIGURES.items())
@@ -202,6 +204,9 @@ def _view(entry: Entry, folder: Path, figures: dict[Device, dict[str, int]]) -> 
 def _add_profiles(process: ProcessView, views: list[profile.View]) -> None:
     found = {(view.device, view.name): Profile._of(view) for view in views if view.sites}
     for view in process.devices:
+        own = {each.name: each for each in views if each.device == view.device.name}
+        if view.device.capacity_bytes and not view.leak_bytes_per_second:
+            view.room = estimate_room(own, view.figures, view.device.capacity_bytes)
         if peak := found.get((view.device.name, "peak")):
             view.peak, view.peak_kinds = peak, peak.by("kind")
         if view.leak_bytes_per_second:

@@ -43,6 +43,8 @@ def _device(view: DeviceView) -> Iterator[str]:
         yield f"      {view.describe_kinds()}"
     if view.peak:
         yield from (f"    {line}" for line in view.peak._table("line", _LINES))
+    if view.room:
+        yield from (f"    {sentence}" for sentence in view.room.describe())
     yield from ["    By module:"] * bool(view.modules)
     largest = sorted(view.modules.items(), key=lambda item: -item[1])[:5]
     for (module, phase), size_bytes in largest:
@@ -51,11 +53,14 @@ def _device(view: DeviceView) -> Iterator[str]:
 
 def _oom(report: OomReport) -> Iterator[str]:
     yield f"OOM {report.number} at {format_time(report.unix_seconds)}: {report.describe_request()}."
+    yield from [printable(f"Asked by: {report.asked_by}.")] * bool(report.asked_by)
     yield report.describe_verdict()
     yield printable(f"Next: {report.next_step}")
     sections = {
         "The GPU": list(report.parts.items()),
+        "Outside torch": list((report.libraries or {}).items()),
         "Watched processes on it": list(report.neighbours.items()),
+        "Largest lines": list((report.lines or {}).items()),
         "Largest holders": [(h.describe(), h.size_bytes) for h in report.holders],
     }
     for title, rows in sections.items():

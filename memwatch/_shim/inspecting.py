@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable
-from ctypes import POINTER, c_bool, c_int, c_int64, c_uint32, c_void_p
+from ctypes import POINTER, c_bool, c_char_p, c_int, c_int64, c_uint32, c_void_p
 from functools import partial
 from typing import NamedTuple
 
@@ -34,9 +34,36 @@ class OomFacts(NamedTuple):
     thread: int
     is_in_backward: int
     is_likely_retried: int  # by torch itself, with a smaller request
+    tensor_bytes: int
+    site: int
+    stream: int
+    step_ends: tuple[int, int]
     figures: dict[str, int]
     # The lowest allocated bytes over the latest stretches of 1, 16, 256 and more allocations.
     floors: list[list[int]]
+    profile: bytes  # with the views "now" and "allocated"
+
+
+class Age(NamedTuple):
+    """As in csrc/diagnostics/ages.h."""
+
+    site: int
+    first_birth: int
+    last_birth: int
+    size_bytes: int
+    largest_bytes: int
+    earlier_bytes: int
+
+
+class Gap(NamedTuple):
+    """As in csrc/diagnostics/cuda/gaps.h."""
+
+    free_bytes: int
+    stream: int
+    is_large: int
+    is_expandable: int
+    used_bytes: int
+    site: int
 
 
 class Inspecting:
@@ -53,7 +80,9 @@ class Inspecting:
             dll, "read_tracker", c_int64, c_int, c_bool, POINTER(c_int64), c_void_p, c_int64
         )
         self._set_oom_reporter = bind(dll, "set_cuda_oom_reporter", None, _Reporter)
-        self._take_oom = bind(dll, "take_cuda_oom", c_bool, c_void_p, c_bool)
+        self._take_oom = bind(dll, "take_cuda_oom", c_char_p, c_void_p, c_bool, c_int)
+        self._read_ages = bind(without_gil, "read_ages", c_int64, c_int, c_int64, c_void_p, c_int64)
+        self._read_gaps = bind(without_gil, "read_cuda_gaps", c_int64, c_int, c_void_p, c_int64)
         self._reporters: list[object] = []  # never freed, since the shim may be calling one
 
     def settle_trackers(self, *, restart_peaks: bool = False) -> None:
@@ -74,11 +103,20 @@ class Inspecting:
         self._reporters.append(_Reporter(reporter) if reporter else _Reporter())
         self._set_oom_reporter(self._reporters[-1])
 
-    def take_oom(self, *, being_reported: bool) -> OomFacts | None:
-        head = len(OomFacts._fields) - 2
+    def read_ages(self, device: int, last_step_end: int) -> list[Age]:
+        fill = partial(self._read_ages, device, last_step_end)
+        return list(map(Age._make, read_rows(fill, len(Age._fields))))
+
+    def read_gaps(self, gpu: int) -> list[Gap]:
+        return list(map(Gap._make, read_rows(partial(self._read_gaps, gpu), len(Gap._fields))))
+
+    def take_oom(self, *, being_reported: bool = False, as_now_on: int = -1) -> OomFacts | None:
+        """With `as_now_on`, that GPU's state, for an OOM that was not torch's."""
+        plain = OomFacts._fields.index("step_ends")
+        head = plain + 2
         tail = head + len(STATISTIC_NAMES)
         raw = (c_int64 * (tail + _SCALES * _FLOORS_KEPT))()
-        if not self._take_oom(raw, being_reported):
+        if not (profile := self._take_oom(raw, being_reported, as_now_on)):
             return None
         figures = zip(STATISTIC_NAMES, raw[head:tail], strict=True)
         floors = (
@@ -86,8 +124,10 @@ class Inspecting:
         )
         return OomFacts._make(
             (
-                *raw[:head],
+                *raw[:plain],
+                tuple(raw[plain:head]),
                 {name: value for name, value in figures if value != UNKNOWN},
                 [[value for value in scale if value != UNKNOWN] for scale in floors],
+                profile,
             )
         )

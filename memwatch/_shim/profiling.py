@@ -45,9 +45,13 @@ class Profiling:
         self.read: Callable[[int, bool], bytes] = bind(
             without_gil, "read_profile", c_char_p, c_int, c_bool
         )
-        # Takes a device and a block's address. 0 if the block is charged to no site.
-        self.site_of_block: Callable[[int, int], int] = bind(
-            dll, "site_of_block", c_uint16, c_int, c_void_p
+        # Takes a device and a block's address. Gives its birth, above 16 bits for its site.
+        self.origin_of_block: Callable[[int, int], int] = bind(
+            dll, "origin_of_block", c_int64, c_int, c_void_p
+        )
+        # Takes a GPU, a library's name and its bytes.
+        self.set_library_bytes: Callable[[int, bytes, int], None] = bind(
+            dll, "set_library_bytes", None, c_int, c_char_p, c_int64
         )
         # Takes nanoseconds, of which 0 ends the pause.
         self.pause_allocations: Callable[[int], None] = bind(

@@ -12,7 +12,7 @@ from pathlib import Path
 from memwatch._errors import describe, warn
 from memwatch._record import folder, holders
 from memwatch._record.oom import MAX_TEXT_LENGTH, Holding
-from memwatch._runtime import devices, profiling
+from memwatch._runtime import profiling
 from memwatch._shim.library import Library
 from memwatch._threads import TIMEOUT_SECONDS, native_lock
 
@@ -80,7 +80,7 @@ class Answerer:
             lambda *_: True,
             frame,
             max(0, ends - time.monotonic()),
-            self._allocated_by,
+            lambda block: profiling.describe_site(block.site),
             paused,
             should_continue=lambda: time.monotonic() < ends,
         )
@@ -90,7 +90,3 @@ class Answerer:
             own = replace(own, held_by=own.held_by[:MAX_TEXT_LENGTH])
             by_device.setdefault(holder.device, []).append(own)
         return holders.Answer(time.time_ns(), by_device, found.is_complete, found.has_graphs, None)
-
-    def _allocated_by(self, device: str, address: int) -> str | None:
-        site = self._shim.profiling.site_of_block(devices.number_of(device), address)
-        return profiling.describe_site(site)

@@ -16,13 +16,14 @@ from memwatch._postmortem.reporter import Reporter
 from memwatch._record import folder, profile
 from memwatch._record.layout import Device, Process, encode_head
 from memwatch._record.statistics import UNKNOWN
-from memwatch._runtime import counting, devices
+from memwatch._runtime import counting, devices, profiling
 from memwatch._runtime.identity import describe_process
 from memwatch._settings import Settings
 from memwatch._shim.library import CPU, Library, ProfilePlace
 from memwatch._startup import roles
 from memwatch._startup.answering import Answerer
 from memwatch._startup.copying import Copier
+from memwatch._startup.polling import LibraryPoller
 from memwatch._threads import call_with_timeout, native_lock
 
 if TYPE_CHECKING:
@@ -48,6 +49,7 @@ class Recorder:
         self._reporter: Reporter | None = None
         self._copier: Copier | None = None
         self._answerer: Answerer | None = None
+        self._poller: LibraryPoller | None = None
         self._record_lock = native_lock()
         self._is_open = False
 
@@ -107,7 +109,7 @@ class Recorder:
         """A record that lists the GPUs, or has the right rank, replaces the one that did not."""
         if (process := self._own_process()) is None:
             process = describe_process(self._settings)
-            self._reporter = self._copier = None
+            self._reporter = self._copier = self._poller = None
             self._answerer = Answerer(self._shim, self._settings.record_dir, process.process_uid)
             self._record_lock = native_lock()
             self._close_before_os_exit()
@@ -122,6 +124,9 @@ class Recorder:
             )
             self._reporter.start(process, gpus)
             self._shim.start_sampling_cuda()
+            if profiling.mode != "off" and not self._poller:
+                with suppress(RuntimeError):  # a limit on threads
+                    self._poller = LibraryPoller(self._shim, list(gpus))
         call_with_timeout(lambda: self._create_record(process, listed))
 
     def _create_record(self, process: Process, listed: dict[int, Device]) -> None:
@@ -159,6 +164,8 @@ class Recorder:
         self._shim.stop_publishing()
         if self._answerer:
             self._answerer.finish()
+        if self._poller:
+            self._poller.finish()
         if self._reporter:
             self._reporter.finish()
         if self._timeline:

@@ -45,6 +45,7 @@ def collect(folder, now=1010):
 
 def test_the_metrics_are_spelled_as_released(records):
     summary = module_bytes("activations", 1002, phase=0) + module_bytes("model.py:88", 1000)
+    summary += module_bytes("CuPy", 300, phase=2)
     modules = module_bytes("layer1.0.conv1", 1000)
     with running(records, FIGURES, modules=modules, summary=summary, **OURS):
         text = exposition(records)

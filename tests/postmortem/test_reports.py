@@ -43,7 +43,7 @@ def run(python, code, status=0, **variables):
     [
         ("one_request", "too large", "The request alone"),
         ("large_batch", "too large", "the autograd graph of"),
-        ("large_batch_after_a_warm_up", "too large", "smaller batch"),
+        ("large_batch_after_a_warm_up", "too large", "times as large as in earlier steps"),
         ("fragments", "fragmentation", "expandable_segments"),
         ("losses_with_graphs", "leak", "losses[*], in losses_with_graphs() at out_of_memory.py:"),
         ("running_total", "leak", "held by total, in running_total()"),
@@ -58,14 +58,14 @@ def run(python, code, status=0, **variables):
 def test_each_cause_gets_its_verdict(python, records, cuda, request, job, verdict, named):
     share = [0.04] if request.node.get_closest_marker("gpu") else []  # tests share a real GPU
     if IS_TORCH_2_9 and job.startswith(("large_batch", "losses", "running")):
-        verdict, named = "unclear", "torch 2.10 or newer"
+        named = "what the search did not reach"
     done = python.run(PROGRAM, job, *share, status=1, MEMWATCH=1)
     print(*said(done), sep="\n")
     (report,) = reports_in(records)
     assert report.verdict == verdict
     assert f"[memwatch] Verdict: {verdict}. " in done.stderr
     assert named in done.stderr
-    assert (len(said(done)) <= 6, warnings_in(done.stderr)) == (True, [])
+    assert (len(said(done)) <= 12, warnings_in(done.stderr)) == (True, [])
     assert sum(report.parts.values()) == report.capacity_bytes
     assert done.stderr.splitlines()[-1].startswith("torch.OutOfMemoryError: CUDA out of memory.")
 
@@ -199,7 +199,7 @@ main()
     assert len(re.findall("Verdict", done.stderr)) == 2
     first, last = reports_in(records)
     assert (first.number, last.number, last.requested_bytes) == (1, 501, 700 * MiB)
-    assert last.holders[0].held_by.startswith("the last traceback: kept, in main()")
+    assert last.holders[0].held_by.startswith("kept, in main()")
 
 
 def test_a_last_oom_that_the_job_turns_into_an_exit_is_said_with_no_false_cause(python, cuda):

@@ -67,7 +67,6 @@ def test_a_rise_that_no_variable_explains_is_a_leak_only_once_it_has_lasted(seco
         parts={"other tensors": 990},
         tensor_bytes=990,
         floors=[list(range(0, 990, 16))],
-        collection=None,
         leak_rate=1,
         history_seconds=seconds,
     )

@@ -1,8 +1,10 @@
 // What the library's exported functions share. memwatch/_shim has their only callers.
 #pragma once
 
+#include <algorithm>
 #include <exception>
 #include <string>
+#include <vector>
 
 #include "core/ledger.h"
 
@@ -25,6 +27,24 @@ const char* message_of_failure(Action action) noexcept {
     message = error.what();
     return message.c_str();
   }
+}
+
+// Empty if it cannot be made. It lasts until the thread's next call.
+template <class Make>
+const char* lasting_text(Make make) noexcept {
+  thread_local std::string text;
+  text.clear();
+  message_of_failure([&] { text = make(); });
+  return text.c_str();
+}
+
+// Gives how many rows there are, and fills in as many as there is room for.
+template <class Row, class Make>
+int64_t copy_rows(Row* rows, int64_t room, Make make) noexcept {
+  std::vector<Row> made;
+  message_of_failure([&] { made = make(); });
+  std::copy_n(made.begin(), std::min<int64_t>(room, made.size()), rows);
+  return made.size();
 }
 
 inline Figures if_trustworthy([[maybe_unused]] int device, const Figures& figures) noexcept {

@@ -4,6 +4,7 @@
 #include "allocator/profiling/charging.h"
 #include "api/exporting.h"
 #include "core/profile.h"
+#include "record/libraries.h"
 #include "record/profile_json.h"
 #include "record/publisher.h"
 
@@ -13,18 +14,6 @@
 #endif
 
 namespace memwatch {
-namespace {
-
-// Empty if it cannot be made. It lasts until the thread's next call.
-template <class Make>
-const char* lasting_text(Make make) noexcept {
-  thread_local std::string text;
-  text.clear();
-  message_of_failure([&] { text = make(); });
-  return text.c_str();
-}
-
-}  // namespace
 
 MEMWATCH_EXPORT const char* memwatch_describe_frames(const frames::Layout* layout,
                                                      int count) noexcept {
@@ -78,7 +67,8 @@ MEMWATCH_EXPORT void memwatch_note_parameter(const c10::TensorImpl* tensor) noex
   const c10::Device device = block.device();
   if (block.get() == nullptr || !(device.is_cpu() || (device.is_cuda() && device.index() >= 0)))
     return;
-  const Charge charge = ledger_of(device.is_cpu() ? kCpu : device.index()).charge_of(block.get());
+  const Charge charge =
+      ledger_of(device.is_cpu() ? kCpu : device.index()).block_at(block.get()).charge;
   sites::set_kind(charge.site, sites::Kind::kParameters);
 }
 
@@ -93,8 +83,10 @@ MEMWATCH_EXPORT const char* memwatch_read_profile(int device, bool at_peak) noex
   });
 }
 
-MEMWATCH_EXPORT SiteId memwatch_site_of_block(int device, const void* address) noexcept {
-  return ledger_of(device).charge_of(address).site;
+// Its birth, above 16 bits for its site.
+MEMWATCH_EXPORT int64_t memwatch_origin_of_block(int device, const void* address) noexcept {
+  const Block block = ledger_of(device).block_at(address);
+  return block.birth << 16 | block.charge.site;
 }
 
 // The phase, line, function and file, each on a line of its own.
@@ -115,6 +107,11 @@ MEMWATCH_EXPORT void memwatch_pause_backward_too() noexcept { charging::pause_ba
 
 MEMWATCH_EXPORT bool memwatch_is_thread_paused(pthread_t thread) noexcept {
   return charging::is_thread_paused(thread);
+}
+
+MEMWATCH_EXPORT void memwatch_set_library_bytes(int device, const char* name,
+                                                int64_t bytes) noexcept {
+  message_of_failure([&] { libraries::set_bytes(device, name, bytes); });
 }
 
 MEMWATCH_EXPORT void memwatch_set_answerer(void (*answer)()) noexcept {

@@ -20,6 +20,7 @@ struct Block {
   int64_t size = 0;  // what the allocator gave
   int64_t requested_bytes = 0;
   Charge charge{};
+  int64_t birth = 0;  // the device's count of allocations, which its ledger fills in
 
   // For the release of graph pools.
   uint32_t thread = 0;
@@ -44,9 +45,16 @@ class BlockTable {
   }
   bool has(const void* address) noexcept { return packed.find(address) || has_whole(address); }
 
-  Charge charge_of(const void* address) noexcept {
-    if (const PackedBlock* const slot = packed.find(address)) return slot->charge;
-    return has_whole(address) ? whole_[address].charge : Charge{};
+  // An empty one if it is not listed.
+  Block copy_of(const void* address) noexcept {
+    if (const PackedBlock* const slot = packed.find(address)) return unpacked(*slot);
+    return has_whole(address) ? whole_[address] : Block{};
+  }
+
+  template <class Visit>
+  void for_each(Visit visit) const {
+    packed.for_each([&](const PackedBlock& slot) { visit(unpacked(slot)); });
+    for (const auto& [address, block] : whole_) visit(block);
   }
 
   // A packed block is kept whole from here on. Throws if the host is out of memory.
@@ -79,7 +87,7 @@ class BlockTable {
   using Map = std::unordered_map<const void*, Block>;
 
   static Block unpacked(const PackedBlock& slot) noexcept {
-    return {slot.size, slot.size, slot.charge};
+    return {int64_t(slot.size), int64_t(slot.size), slot.charge(), int64_t(slot.birth)};
   }
 
   Map whole_;

@@ -13,11 +13,9 @@
 #include <vector>
 
 #include "core/charge.h"
+#include "core/steps.h"
 
 namespace memwatch {
-
-// Over all of the process's optimizers.
-inline std::atomic<int64_t> finished_steps{0};
 
 struct Usage {
   int64_t bytes = 0;
@@ -34,6 +32,7 @@ struct Moment {
   int64_t step = 0;       // the optimizer step that was under way, or came next
   SiteId site = kNoSite;  // of the latest allocation that had one
   std::vector<std::pair<SiteId, Usage>> sites{};
+  BatchBytes batch{};
 };
 
 class Composition {

@@ -87,9 +87,9 @@ void Ledger::report_free(int64_t cached_bytes, const void* address) noexcept {
   change_levels(change, 0, block ? block->charge : Charge{});
 }
 
-Charge Ledger::charge_of(const void* address) noexcept {
+Block Ledger::block_at(const void* address) noexcept {
   std::lock_guard guard(lock_);
-  return blocks_.charge_of(address);
+  return blocks_.copy_of(address);
 }
 
 bool Ledger::lists(const void* address) noexcept {
@@ -103,9 +103,10 @@ bool Ledger::list(const void* address, const Block& block) noexcept {
   return !blocks_.has(address) && add_to_table(address, block);
 }
 
-bool Ledger::list_packed(PackedBlock block) noexcept try {
+bool Ledger::list_packed(const void* address, int64_t size, Charge charge) noexcept try {
   std::lock_guard guard(lock_);
-  if (observer_ || blocks_.has_whole(block.address) || !blocks_.packed.add(block)) return false;
+  if (observer_ || blocks_.has_whole(address)) return false;
+  if (!blocks_.packed.add(PackedBlock::of(address, size, charge, allocations_))) return false;
   lists_any_.store(true, std::memory_order_relaxed);
   return true;
 } catch (const std::bad_alloc&) {
@@ -123,7 +124,8 @@ void Ledger::allocate_direct(const void* address, int64_t bytes, Charge charge) 
   if (const auto stale = take_from_table(address)) {
     change_levels(-stale->size, -stale->size, stale->charge);
   }
-  if (add_to_table(address, {bytes, bytes, charge})) change_levels(bytes, bytes, charge);
+  if (add_to_table(address, {bytes, bytes, charge, allocations_ + 1}))
+    change_levels(bytes, bytes, charge);
 }
 
 void Ledger::free_direct(const void* address, bool stays_reserved) noexcept {
@@ -209,7 +211,16 @@ void Ledger::restart_window(WindowId id) noexcept {
 
 Moment Ledger::read_sites(Composition::View view) {
   std::lock_guard guard(lock_);
-  return composition_.read(view, now_.allocated);
+  Moment moment = composition_.read(view, now_.allocated);
+  steps_.catch_up(allocations_);
+  moment.batch = steps_.batch();
+  return moment;
+}
+
+Steps::Ends Ledger::step_ends() noexcept {
+  std::lock_guard guard(lock_);
+  steps_.catch_up(allocations_);
+  return steps_.ends();
 }
 
 Tick Ledger::end_tick(Figures& figures, Details& details, std::vector<Balance>& balances) {
@@ -248,13 +259,14 @@ void Ledger::fill_details(Details& details) const noexcept {
 }
 
 // If the host is out of memory, the job has its block, and that matters more than the count.
-bool Ledger::add_to_table(const void* address, const Block& block) noexcept try {
+bool Ledger::add_to_table(const void* address, Block block) noexcept try {
+  if (block.birth == 0) block.birth = allocations_;
   if (observer_) {
     observer_->allocated(blocks_.add(address, block));
-  } else if (block.pool != kNoPool) {
+  } else if (block.pool != kNoPool || block.size > PackedBlock::kMaxBytes) {
     blocks_.add(address, block);
   } else {
-    blocks_.packed.add({address, block.size, block.charge});
+    blocks_.packed.add(PackedBlock::of(address, block.size, block.charge, block.birth));
   }
   note_what_is_listed();
   return true;
@@ -283,12 +295,14 @@ void Ledger::announce_if_used() noexcept {
 inline void Ledger::book(Charge charge, int64_t bytes) noexcept {
   if (charge.account != kNoAccount) balances_.add(charge.account, bytes);
   if (charge.site != kNoSite) composition_.add(charge, bytes);
+  if (charge.scales) steps_.add_scaling(charge.weight_of(bytes));
 }
 
 inline void Ledger::change_levels(int64_t allocated, int64_t reserved, Charge charge) noexcept {
   book(charge, allocated);
   if (allocated > 0) {
-    ++allocations_;
+    steps_.catch_up(allocations_++);
+    if (charge.scales) steps_.note_level(now_.allocated + allocated);
     floors_.add(now_.allocated);
   }
   now_.allocated += allocated;

@@ -93,10 +93,10 @@ class alignas(64) Ledger {
   // address is listed already, or the host is out of memory.
   bool list(const void* address, const Block& block) noexcept;
   // A quicker way for a block in no pool. It also returns false if more must be kept of blocks.
-  bool list_packed(PackedBlock block) noexcept;
+  bool list_packed(const void* address, int64_t size, Charge charge) noexcept;
   std::optional<Block> unlist(const void* address) noexcept;
   bool lists(const void* address) noexcept;
-  Charge charge_of(const void* address) noexcept;
+  Block block_at(const void* address) noexcept;  // an empty one if it is not listed
 
   // A block with no cache behind it, which is always listed. With `stays_reserved`, the caller
   // later gives its size to unreserve().
@@ -126,6 +126,7 @@ class alignas(64) Ledger {
   void read_all(Figures& figures, Details& details, Floors::Table& floors) noexcept;
 
   Moment read_sites(Composition::View view);
+  Steps::Ends step_ends() noexcept;
   template <class Action>
   void with_composition(Action action) {
     std::lock_guard guard(lock_);
@@ -159,7 +160,7 @@ class alignas(64) Ledger {
     lists_any_.store(blocks_.size() != 0, std::memory_order_relaxed);
     lists_any_whole_.store(blocks_.has_any_whole(), std::memory_order_relaxed);
   }
-  bool add_to_table(const void* address, const Block& block) noexcept;
+  bool add_to_table(const void* address, Block block) noexcept;
   std::optional<Block> take_from_table(const void* address) noexcept;
   void tell_of_free(const Block& block) noexcept;
   void fill_details(Details& details) const noexcept;
@@ -192,6 +193,7 @@ class alignas(64) Ledger {
   int64_t inactive_split_bytes_ = kUnknown;
   int64_t limit_bytes_ = kUnknown;
   std::unique_ptr<BlockObserver> observer_;
+  Steps steps_;
   BlockTable blocks_;
   Composition composition_;
   Balances balances_;

@@ -1,4 +1,4 @@
-// The blocks of which only a size and a charge are kept, in at most 64 bytes each.
+// The blocks of which only a size, a charge and a birth are kept, in at most 64 bytes each.
 //
 // Open addressing, since a node for each block would cost more memory than that, and a malloc.
 #pragma once
@@ -12,9 +12,19 @@
 namespace memwatch {
 
 struct PackedBlock {
-  const void* address = nullptr;
-  int64_t size = 0;
-  Charge charge;
+  static constexpr int64_t kMaxBytes = (int64_t{1} << 46) - 1;
+
+  const void* address;
+  uint64_t size : 46, site : 16, is_sampled : 1, scales : 1;
+  uint64_t account : 20, birth : 44;
+
+  static PackedBlock of(const void* address, int64_t size, Charge charge, int64_t birth) noexcept {
+    return {address,       uint64_t(size), charge.site,    charge.is_sampled,
+            charge.scales, charge.account, uint64_t(birth)};
+  }
+  Charge charge() const noexcept {
+    return {Account(account), SiteId(site), bool(is_sampled), bool(scales)};
+  }
 };
 
 class PackedBlocks {
@@ -40,8 +50,15 @@ class PackedBlocks {
     if (slots_.size() > kSlotsKept && 8 * count_ < slots_.size()) resize(slots_.size() / 2);
     PackedBlock& slot = slot_for(block.address);
     if (slot.address) return false;
-    slot.address = block.address, slot.size = block.size, slot.charge = block.charge;
+    slot = block;
     return ++count_;
+  }
+
+  template <class Visit>
+  void for_each(Visit visit) const {
+    for (const PackedBlock& slot : slots_) {
+      if (slot.address) visit(slot);
+    }
   }
 
   // Later slots move back into the gap, so that a search can stop at the first empty one.

@@ -11,7 +11,7 @@
 namespace memwatch::profile_json {
 namespace {
 
-constexpr size_t kMaxRowBytes = 48, kMaxViewBytes = 256 + 7 * kMaxRowBytes;
+constexpr size_t kMaxRowBytes = 48, kMaxViewBytes = 320 + 7 * kMaxRowBytes;
 
 std::string row_of(std::initializer_list<int64_t> numbers) {
   std::string text;
@@ -51,7 +51,7 @@ class Tables {
     lists_[kSites].index_of(id, [&] {
       const sites::Site& site = sites::site_of(id);
       return row_of(
-          {stack(site.stack), text(site.module), text(site.phase), int(sites::kind_of(id))});
+          {stack(site.stack), text(site.module), text(site.phase), int(sites::kind_of(id)), id});
     });
     size_t total = 0;
     for (const List& list : lists_) total += list.json.size();
@@ -127,7 +127,7 @@ std::string encode(const View& view, const Tables& tables) {
       ",\"unix_ns\":" + std::to_string(moment.unix_ns) +
       ",\"step\":" + std::to_string(moment.step) +
       ",\"site\":" + std::to_string(moment.site == kNoSite ? -1 : tables.index_of(moment.site)) +
-      ",\"rows\":[";
+      ",\"batch\":" + row_of({moment.batch.scaling, moment.batch.fixed}) + ",\"rows\":[";
   for (const auto& [index, row] : rows) json += row_of({index, row.bytes, row.count}) + ",";
   if (!rows.empty()) json.pop_back();
   return json + "]}";

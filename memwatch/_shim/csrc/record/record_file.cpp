@@ -9,6 +9,7 @@
 #include "record/checked_bytes.h"
 #include "record/history.h"
 #include "record/host_memory.h"
+#include "record/libraries.h"
 #include "record/recent.h"
 
 namespace memwatch {
@@ -130,6 +131,9 @@ void RecordFile::write_profile(Occasion occasion) {
     }
     for (const auto& [line, bytes] : profile::lines_of(found->second.now)) {
       add_entry(entries, position, 1, line, bytes);
+    }
+    for (const auto& [name, bytes] : libraries::bytes_on(devices_[position])) {
+      add_entry(entries, position, 2, name, bytes);
     }
   }
   file_.write(section_of(entries), history_offset(1 + devices_.size()));

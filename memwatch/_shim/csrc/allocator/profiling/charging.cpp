@@ -18,6 +18,7 @@ using Clock = std::chrono::steady_clock;
 
 struct Thread {
   site_finder::Context context;
+  site_finder::Request last_request{0, nullptr};
   // A thread's first blocks are all exact, so that a short script's profile is, and a model's
   // weights.
   int exact_blocks_left = 1 << 14;
@@ -105,6 +106,7 @@ bool is_thread_paused(pthread_t thread) noexcept {
 
   Thread* thread = &this_thread;
   asm("" : "+r"(thread));  // or the compiler would look the thread-local up at each use
+  thread->last_request.bytes = request.bytes, thread->last_request.caller = request.caller;
   site_finder::Context& context = thread->context;
   const uint64_t next_node = at::sequence_number::peek();
   context.new_nodes = next_node - std::exchange(context.next_node, next_node);
@@ -113,9 +115,16 @@ bool is_thread_paused(pthread_t thread) noexcept {
   const bool is_chosen = is_exact || thread->draws((request.bytes + granule - 1) & -granule);
   // However small a node's output, its backward may be large, and will ask for its site.
   if (!is_chosen && context.new_nodes == 0) return charge;
-  const SiteId site = site_finder::find(request, context, is_new_site);
-  if (is_chosen) charge.site = site, charge.is_sampled = !is_exact;
-  return charge;
+  const Charge found = site_finder::find(request, context, is_new_site);
+  return is_chosen ? Charge{charge.account, found.site, !is_exact, found.scales} : charge;
+}
+
+SiteId site_of_last_request(int64_t& bytes) noexcept {
+  Thread& thread = this_thread;
+  if (profile_mode == ProfileMode::kOff || thread.last_request.bytes == 0) return kNoSite;
+  bytes = thread.last_request.bytes;
+  bool is_new;
+  return site_finder::find(thread.last_request, thread.context, is_new).site;
 }
 
 }  // namespace memwatch::charging

@@ -32,4 +32,7 @@ inline bool is_needed() noexcept {
 Charge for_new_block(const site_finder::Request& request, int64_t granule,
                      bool& is_new_site) noexcept;
 
+// For an OOM, while this thread's request has not returned. Sets `bytes` if there is a site.
+SiteId site_of_last_request(int64_t& bytes) noexcept;
+
 }  // namespace memwatch::charging

@@ -15,18 +15,19 @@ namespace memwatch {
 class SiteCache {
  public:
   struct Entry {
-    uint64_t key : 47;
+    uint64_t key : 46;
     uint64_t has_phase : 1;
+    uint64_t scales : 1;
     uint64_t site : 16;
   };
 
   // `place` is that of the entry that the caller last had, and becomes this one's.
   Entry* find(uint64_t key, uint16_t& place) noexcept {
     for (uint16_t next = place; next != uint16_t(place + kLookAhead); ++next) {
-      if (entries_[next].key == key >> 17) return &entries_[place = next];
+      if (entries_[next].key == key >> 18) return &entries_[place = next];
     }
     for (const Slot& slot : index_[key % kSets]) {
-      if (slot.tag == tag_of(key) && entries_[slot.place].key == key >> 17) {
+      if (slot.tag == tag_of(key) && entries_[slot.place].key == key >> 18) {
         return &entries_[place = slot.place];
       }
     }
@@ -38,7 +39,7 @@ class SiteCache {
     auto& set = index_[key % kSets];
     std::copy_backward(set, std::end(set) - 1, std::end(set));
     set[0] = {tag_of(key), place = next_place_++};
-    return entries_[place] = {key >> 17, false, kNoSite};
+    return entries_[place] = {key >> 18, false, false, kNoSite};
   }
 
   // For what a step is about to look for.

@@ -218,6 +218,9 @@ SiteId make_site(const Situation& situation) {
   } catch (const std::exception&) {
   }
   entry.site = site;
+  const Kind kind = sites::site_of(site).first_kind;
+  entry.scales =
+      kind == Kind::kActivations || (kind == Kind::kTemporaries && situation.is_in_backward);
   entry.has_phase = site < sites::kFirstOfTheJob || sites::site_of(site).phase != 0;
 }
 
@@ -257,7 +260,7 @@ void forget_module(uintptr_t module) noexcept {
   ++state.generation;
 }
 
-[[gnu::hot]] SiteId find(const Request& request, Context& context, bool& is_new) noexcept {
+[[gnu::hot]] Charge find(const Request& request, Context& context, bool& is_new) noexcept {
   Situation situation{request};
   situation.optimizer = context.optimizer;
   situation.has_made_a_node = context.new_nodes != 0;
@@ -280,7 +283,7 @@ void forget_module(uintptr_t module) noexcept {
   for (uint64_t back = std::min<uint64_t>(context.new_nodes, 64); back > 0; --back) {
     node_sites.add(at::RecordFunction::currentThreadId(), context.next_node - back, site);
   }
-  return site;
+  return {kNoAccount, site, false, bool(entry->scales)};
 }
 
 sites::TextId intern(std::string_view text) noexcept try {

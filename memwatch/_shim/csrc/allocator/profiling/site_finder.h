@@ -41,7 +41,7 @@ struct Context {
 };
 
 // Sets `is_new` if it may not have been seen before.
-SiteId find(const Request& request, Context& context, bool& is_new) noexcept;
+Charge find(const Request& request, Context& context, bool& is_new) noexcept;
 
 sites::TextId intern(std::string_view text) noexcept;
 // What an optimizer's site still holds when a step ends is state, and not a temporary.

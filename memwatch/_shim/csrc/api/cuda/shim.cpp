@@ -67,7 +67,7 @@ const void* address_of(const void* block) { return block; }
 [[gnu::hot, gnu::noinline, gnu::flatten]] void list(const Call& call, const void* address,
                                                     size_t requested_bytes) {
   const bool is_plain = call.pool == kNoPool && call.size > 0;
-  if (is_plain && ledger_of(call.device).list_packed({address, call.size, call.charge})) return;
+  if (is_plain && ledger_of(call.device).list_packed(address, call.size, call.charge)) return;
   Block block{call.size, static_cast<int64_t>(requested_bytes), call.charge};
   block.pool = call.pool;
   if (call.size > 0) pools::list(call.device, address, block);
@@ -119,7 +119,7 @@ bool goes_to_the_driver(DeviceIndex device, cudaStream_t stream) {
 [[gnu::noinline]] bool note_workspaces() {
   return workspaces::for_each([](const c10::DataPtr& block) {
     Ledger& ledger = ledger_of(block.device().index());
-    sites::set_kind(ledger.charge_of(block.get()).site, sites::Kind::kOther);
+    sites::set_kind(ledger.block_at(block.get()).charge.site, sites::Kind::kOther);
     PeakTracker::with(ledger,
                       [&](auto& tracker, auto& table) { tracker.ignore(table, block.get()); });
   });

@@ -10,10 +10,12 @@
 #include <mutex>
 #include <optional>
 
+#include "allocator/profiling/charging.h"
 #include "base/python.h"
 #include "base/threads.h"
-#include "core/ledger.h"
+#include "core/profile.h"
 #include "torch/autograd.h"
+#include "torch/cuda/native.h"
 
 namespace memwatch::cuda::ooms {
 namespace {
@@ -31,7 +33,7 @@ constexpr std::chrono::milliseconds kLeastWork(30);  // more than asking for the
 struct State {
   SpinLock<LockRank::kLeaf> lock;
   Reporter reporter = nullptr;
-  std::optional<Facts> reported, unreported;
+  std::optional<Oom> reported, unreported;
   Clock::time_point next_report;
   std::chrono::seconds pause = kFirstPause;
   std::atomic<int> waiting{0};
@@ -107,40 +109,52 @@ void set_reporter(Reporter reporter) noexcept {
   state.reporter = reporter;
 }
 
-void note(int device, size_t requested_bytes, size_t free_bytes) {
-  Facts facts;
+Oom read(int device) {
+  Ledger& ledger = ledger_of(device);
+  Oom oom{
+      {}, profile::read(device, Composition::kNow), ledger.read_sites(Composition::kEverAllocated)};
+  Facts& facts = oom.facts;
   facts.device = device;
-  facts.requested_bytes = requested_bytes;
-  facts.free_bytes = free_bytes;
   facts.unix_ns =
       std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
   facts.thread = pthread_self();
+  facts.step_ends = ledger.step_ends();
+  ledger.read_all(facts.figures, facts.details, facts.floors);
+  return oom;
+}
+
+void note(int device, size_t requested_bytes, size_t free_bytes) try {
+  Oom oom = read(device);
+  Facts& facts = oom.facts;
+  facts.requested_bytes = requested_bytes;
+  facts.free_bytes = free_bytes;
   facts.is_in_backward = autograd::is_in_backward();
   facts.is_likely_retried = is_report_due() && is_for_a_convolutions_workspace();  // which is slow
-  ledger_of(device).read_all(facts.figures, facts.details, facts.floors);
+  facts.site = oom.now.site = charging::site_of_last_request(facts.tensor_bytes);
+  facts.stream = reinterpret_cast<int64_t>(c10::cuda::getCurrentCUDAStream(device).stream());
   Reporter reporter = nullptr;
   {
     std::lock_guard guard(state.lock);
     if (state.reporter == nullptr || facts.is_likely_retried || Clock::now() < state.next_report) {
-      state.unreported = facts;
+      state.unreported = std::move(oom);
       return;
     }
     reporter = state.reporter;
-    state.reported = facts;
+    state.reported = std::move(oom);
     state.unreported.reset();
     state.next_report = Clock::now() + state.pause;
     state.pause = std::min(2 * state.pause, kLongestPause);
   }
   report(reporter);
+} catch (const std::exception&) {
+  // The job must get torch's own error.
 }
 
 bool is_waiting() noexcept { return state.waiting > 0; }
 
-bool take(Facts& facts, bool being_reported) noexcept {
+std::optional<Oom> take(bool being_reported) noexcept {
   std::lock_guard guard(state.lock);
-  const auto taken = std::exchange(being_reported ? state.reported : state.unreported, {});
-  if (taken) facts = *taken;
-  return taken.has_value();
+  return std::exchange(being_reported ? state.reported : state.unreported, {});
 }
 
 }  // namespace memwatch::cuda::ooms

@@ -3,7 +3,9 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 
+#include "core/composition.h"
 #include "core/floors.h"
 #include "figures.h"
 
@@ -18,10 +20,22 @@ struct Facts {
   int64_t thread = 0;
   int64_t is_in_backward = 0;
   int64_t is_likely_retried = 0;
+  int64_t tensor_bytes = 0;  // what was asked for, before the allocator rounded it up to a segment
+  int64_t site = 0;
+  int64_t stream = 0;
+  Steps::Ends step_ends{};
   Figures figures;
   Details details;
   Floors::Table floors;
 };
+
+struct Oom {
+  Facts facts;
+  Moment now, allocated;
+};
+
+// The device as it is, with no request.
+Oom read(int device);
 
 // Null stops the reports.
 using Reporter = void (*)();
@@ -33,7 +47,7 @@ void note(int device, size_t requested_bytes, size_t free_bytes);
 // Whether the thread that ran out of memory is still held up for its report.
 bool is_waiting() noexcept;
 
-// The OOM that is being reported, or the latest that has not been. Returns false if there is none.
-bool take(Facts& facts, bool being_reported) noexcept;
+// The OOM that is being reported, or the latest that has not been.
+std::optional<Oom> take(bool being_reported) noexcept;
 
 }  // namespace memwatch::cuda::ooms

@@ -1,0 +1,70 @@
+"""Joins the profile at an OOM with the ages of its blocks, and with what a search finds."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+
+from memwatch._holders.cycles import dead_cycle_of
+from memwatch._holders.finding import UNKNOWN_PATH, Held
+from memwatch._holders.tensors import GRAPH
+from memwatch._postmortem.evidence import Pile, SiteUse
+from memwatch._record import profile
+from memwatch._shim.inspecting import Age
+
+_CYCLES_TRIED = 3
+
+
+def read_sites(data: bytes, ages: Iterable[Age]) -> dict[int, SiteUse]:
+    """By the shim's numbers, several of which may be one site."""
+    now, ever = profile.decode(data)
+    uses = {site: SiteUse(site, number) for number, site in now.numbered.items()}
+    for site in now.sites:
+        uses[site._replace(size_bytes=0, count=0)].site = site
+    for site in ever.sites:
+        use = uses[site._replace(size_bytes=0, count=0)]
+        use.ever_bytes, use.ever_count = site.size_bytes, site.count
+    by_number = {number: uses[site] for number, site in now.numbered.items()}
+    for age in ages:
+        if (own := by_number.get(age.site)) and (
+            not own.age or own.age.size_bytes < age.size_bytes
+        ):
+            own.age = age
+    return by_number
+
+
+def pile_up(held: Iterable[Held], sites: dict[int, SiteUse]) -> list[Pile]:
+    """The largest first."""
+    piles: dict[object, Pile] = {}
+    for block in held:
+        path, is_graph, use = block.path, block.how == GRAPH, sites.get(block.site)
+        # What no variable leads to is told apart by where it came from.
+        key = (
+            path.wording,
+            path.pattern,
+            block.how,
+            block.role,
+            path == UNKNOWN_PATH and not is_graph and use,
+        )
+        pile = piles.get(key) or piles.setdefault(key, Pile(path, is_graph))
+        pile.blocks.append(block._replace(site=use.number) if use else block)
+        if use:
+            pile.sites[use] += block.size_bytes
+            pile.births.append(block.birth)
+            use.named_bytes += block.size_bytes * (path != UNKNOWN_PATH or is_graph)
+    return sorted(piles.values(), key=lambda pile: -pile.size_bytes)
+
+
+def find_cycles(piles: list[Pile], least_bytes: int) -> dict[Pile, str]:
+    """One tensor is tried for each pile, since each try reads all of Python's objects."""
+    lost = [pile for pile in piles if pile.path == UNKNOWN_PATH]
+    found = {}
+    if sum(pile.size_bytes for pile in lost) >= least_bytes:
+        for pile in lost[:_CYCLES_TRIED]:
+            oldest = min(pile.blocks, key=lambda block: block.birth)
+            with suppress(Exception):
+                if name := dead_cycle_of(oldest.owner_id):
+                    found[pile] = name
+    if found:  # the rest of a dead model, whose tensors come from many lines
+        found |= {
+            pile: next(iter(found.values())) for pile in lost[_CYCLES_TRIED:] if pile.blocks[0].role
+        }
+    return found

@@ -1,0 +1,66 @@
+"""Estimates how much larger a job's batch could be, and how small a GPU would do."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from memwatch._record.profile import View
+from memwatch._sizes import format_size
+
+_CONTEXT_BYTES = 768 << 20  # where the driver does not say
+# Of the room that is left for a batch, what the gaps in torch's cache leave usable.
+_USABLE_SHARE = 0.88
+
+
+class Room(NamedTuple):
+    fixed_bytes: int
+    batch_bytes: int
+    batch_factor: float  # how many times as large the batch could be
+    ceiling_bytes: int  # what torch can have
+    least_gpu_bytes: int
+
+    def describe(self) -> list[str]:
+        factor = f"{self.batch_factor:.{1 if self.batch_factor < 10 else 0}f}"
+        larger = (
+            f"could be about {factor} times as large"
+            if self.batch_factor >= 1.1
+            else "is about as large as it can be"
+        )
+        return [
+            f"Estimates: {format_size(self.fixed_bytes)} is fixed, and "
+            f"{format_size(self.batch_bytes)} grows with the batch.",
+            f"The batch {larger} in {format_size(self.ceiling_bytes)}. As it is, the job needs a "
+            f"GPU of about {format_size(self.least_gpu_bytes)}.",
+        ]
+
+
+def estimate_room(
+    views: Mapping[str, View], figures: Mapping[str, int], capacity_bytes: int
+) -> Room | None:
+    """None unless the job has taken two optimizer steps."""
+    now, peak, ever = (views.get(name) for name in ("now", "peak", "allocated"))
+    if not (now and peak and ever and now.batch):
+        return None
+    batch_bytes, fixed_bytes = now.batch
+    # A workspace was made in a pass, and stays. Inputs are made outside one, in each step.
+    workspaces = sum(s.size_bytes for s in now.sites if s.kind == "other" and s.phase)
+    made = (
+        s
+        for s in ever.sites
+        if s.kind == "other" and not s.phase and s.count >= max(2, (now.step or 0) - 1)
+    )
+    inputs = min(batch_bytes - workspaces, sum(site.size_bytes // site.count for site in made))
+    batch_bytes, fixed_bytes = batch_bytes + inputs - workspaces, fixed_bytes - inputs + workspaces
+    if min(batch_bytes, fixed_bytes) <= 0:
+        return None
+
+    reserved_bytes = figures.get("reserved_bytes", 0)
+    outside_bytes = figures.get("driver_bytes", reserved_bytes + _CONTEXT_BYTES) - reserved_bytes
+    ceiling_bytes = min(figures.get("limit_bytes", capacity_bytes), capacity_bytes - outside_bytes)
+    factor = max(1, _USABLE_SHARE * (ceiling_bytes - fixed_bytes) / batch_bytes)
+    peak_bytes = sum(site.size_bytes for site in peak.sites)
+    needed_bytes = min(
+        figures.get("peak_reserved_bytes", peak_bytes), int(peak_bytes / _USABLE_SHARE)
+    )
+    return Room(
+        fixed_bytes, batch_bytes, int(10 * factor) / 10, ceiling_bytes, needed_bytes + outside_bytes
+    )

@@ -1,0 +1,154 @@
+"""Jobs with no fault, each of which needs more than its 2 GiB. The argument names one."""
+
+import copy
+import sys
+
+import torch
+from torch import nn
+
+JOBS = {}
+
+
+def job(words):
+    """`words` are some that its report should have."""
+    return lambda function: JOBS.setdefault(function.__name__, (function, words))
+
+
+def network(width=1024, depth=8):
+    layers = (each for _ in range(depth) for each in (nn.Linear(width, width), nn.Tanh()))
+    return nn.Sequential(*layers).cuda()
+
+
+def batch(rows, width=1024):
+    return torch.randn(rows, width, device="cuda")
+
+
+@job("smaller batch")
+def gradient_accumulation():
+    model = network(4096, 8)  # the second microbatch has gradients beside it, and does not fit
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for number in range(8):
+        model(batch(7168, 4096)).mean().backward()
+        if number % 4 == 3:
+            optimizer.step(), optimizer.zero_grad()
+
+
+class Decoder(nn.Module):
+    def __init__(self, layers):
+        super().__init__()
+        self.layers, self.keys = network(1024, 4), []
+        for _ in range(layers):
+            self.keys.append(torch.zeros(16, 1024, 1024, device="cuda"))
+
+    def forward(self, tokens):
+        return self.layers(tokens)
+
+
+@job("model.keys[*]")
+def a_fixed_kv_cache_and_a_long_prompt():
+    model = Decoder(26).eval()
+    with torch.no_grad():
+        model(batch(40_000))
+
+
+@job("self.keys[*]")
+def a_fixed_kv_cache_that_does_not_fit():
+    Decoder(40)
+
+
+@job("average")
+def a_moving_average_of_the_model():
+    model = network(4096, 6)
+    average, optimizer = (
+        copy.deepcopy(model).requires_grad_(False),
+        torch.optim.SGD(model.parameters(), lr=0.1),
+    )
+    for rows in (5120, 5120, 5120, 5120, 10_240):
+        model(batch(rows, 4096)).mean().backward()
+        optimizer.step(), optimizer.zero_grad(set_to_none=False)
+        for mean, parameter in zip(average.parameters(), model.parameters(), strict=True):
+            mean.data.lerp_(parameter.data, 0.01)
+
+
+@job("shadow")
+def a_moving_average_in_a_dict():
+    model = network(4096, 6)
+    shadow = {name: value.clone() for name, value in model.state_dict().items()}
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for rows in (5120, 5120, 5120, 5120, 10_240):
+        model(batch(rows, 4096)).mean().backward()
+        optimizer.step(), optimizer.zero_grad(set_to_none=False)
+        for name, value in model.state_dict().items():
+            shadow[name].lerp_(value, 0.01)
+
+
+@job("each microbatch")
+def a_pipelines_microbatches():
+    stages = network(depth=3), network(depth=3)
+    losses = []
+    for _ in range(32):
+        losses.append(stages[1](stages[0](batch(4096))).mean())
+    for loss in losses:
+        loss.backward()
+
+
+@job("smaller batch")
+def a_recurrent_network_on_a_long_sequence():
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.cell = network(depth=1)
+
+        def forward(self, hidden, length):
+            outputs = []
+            for _ in range(length):
+                hidden = self.cell(hidden)
+                outputs.append(hidden)
+            return outputs[-1]
+
+    Recurrent()(batch(4096), 500).mean().backward()
+
+
+@job("smaller batch")
+def a_teacher_and_a_student():
+    teacher, student = network(4096, 6).eval(), network(4096, 6)
+    inputs = batch(16_384, 4096)
+    with torch.no_grad():
+        wanted = teacher(inputs)
+    (student(inputs) - wanted).square().mean().backward()
+
+
+@job("smaller batch")
+def two_views_of_each_sample():
+    model = network()
+    first = model(batch(40_000))
+    second = model(batch(40_000))
+    (first * second).mean().backward()
+
+
+@job("smaller batch")
+def a_generator_and_a_critic():
+    generator, critic = network(), network()
+    optimizers = [torch.optim.SGD(each.parameters(), lr=0.1) for each in (generator, critic)]
+    fakes = generator(batch(32_768))
+    critic(fakes.detach()[:64]).mean().backward()
+    optimizers[1].step()
+    critic(fakes).mean().backward()
+    optimizers[0].step()
+
+
+@job("A smaller batch cannot help")
+def weights_alone():
+    network(4096, 40)
+
+
+@job("optimizer state")
+def an_optimizers_state():
+    model = network(4096, 10)
+    model(batch(8, 4096)).mean().backward()
+    torch.optim.Adam(model.parameters()).step()
+
+
+if __name__ == "__main__":
+    torch.cuda.set_per_process_memory_fraction((2 << 30) / torch.cuda.mem_get_info()[1])
+    JOBS[sys.argv[1]][0]()

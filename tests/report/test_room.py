@@ -1,0 +1,58 @@
+"""The report's estimate of how much larger a batch could be."""
+
+import json
+
+import pytest
+
+from tests.programs import real_models
+from tests.report.test_history import processes
+from tests.support import MiB
+
+JOB = """
+import sys, torch
+torch.cuda.set_per_process_memory_fraction(2**30 / torch.cuda.mem_get_info()[1])
+layers = (e for _ in range(8) for e in (torch.nn.Linear(1024, 1024, bias=False), torch.nn.Tanh()))
+model = torch.nn.Sequential(*layers).cuda()
+optimizer = torch.optim.Adam(model.parameters())
+for _ in range(int(sys.argv[2])):
+    model(torch.randn(int(sys.argv[1]), 1024, device="cuda")).mean().backward()
+    optimizer.step(), optimizer.zero_grad()
+"""
+
+
+def estimate(python):
+    (process,) = processes(python)
+    return process["devices"][0]["batch_estimate"]
+
+
+def test_the_suggested_batch_fits_though_the_peak_was_in_the_optimizer(python, cuda):
+    python.run("-c", JOB, 256, 3, MEMWATCH=1)
+    found = estimate(python)
+    assert found["batch_bytes"] == pytest.approx(11 * MiB, rel=0.2)
+    assert found["ceiling_bytes"] == pytest.approx(1024 * MiB, abs=MiB)
+    assert "Estimates: " in python.run("-m", "memwatch", "report").stdout
+    batch = int(256 * found["batch_factor"])
+    python.run("-c", JOB, batch, 3)
+    assert "OutOfMemoryError" in python.run("-c", JOB, int(batch / 0.7), 3, status=1).stderr
+
+
+@pytest.mark.stand_in
+def test_a_job_with_no_steps_gets_none(python):
+    python.run("-c", JOB + "model(torch.randn(256, 1024, device='cuda'))", 256, 0, MEMWATCH=1)
+    assert estimate(python) is None
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", real_models.MODELS)
+def test_on_a_real_model_it_fits_and_is_at_least_70_percent_of_the_largest(python, name):
+    small = real_models.MODELS[name][0]
+    python.run(real_models.__file__, name, small, MEMWATCH=1)
+    found = estimate(python)
+    batch = int(small * found["batch_factor"])
+    tried = sorted(
+        {int(batch * share) for share in (0.9, 1, 1.1, 1.2, 1.3)} | {int(batch / 0.7) + 1}
+    )
+    fitted = json.loads(python.run(real_models.__file__, name, *tried).stdout.splitlines()[-1])
+    print(f"{name}: {found}; suggested {batch}; of {tried}, {fitted} fitted")
+    assert batch in fitted
+    assert tried[-1] not in fitted
