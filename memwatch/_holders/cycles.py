@@ -3,6 +3,8 @@
 import gc
 import sys
 from collections import Counter
+from functools import partial
+from operator import is_not
 from typing import Any
 
 import torch
@@ -21,11 +23,12 @@ def dead_cycle_of(tensor_id: int) -> str | None:
     members: list[Any] = [each for each in live_instances(torch.Tensor) if id(each) == tensor_id]
     known, newest = {id(members), tensor_id}, 0
     for _ in range(_MAX_ROUNDS):
-        referrers = gc.get_referrers(*members[newest:])
+        wanted = tuple(members[newest:])
+        referrers = [*filter(partial(is_not, wanted), gc.get_referrers(*wanted))]
         newest = len(members)
         members += filter(lambda each: id(each) not in known, referrers)
         known.update(map(id, referrers))
-        del referrers
+        del referrers, wanted
         if len(members) == newest or len(members) > _MAX_MEMBERS:
             break
     if len(members) != newest or newest < 2:

@@ -36,6 +36,10 @@ class Path(NamedTuple):
     def text(self, *, as_pattern: bool) -> str:
         return self.wording.replace("{}", self.pattern if as_pattern else self.exact, 1)
 
+    @property
+    def container(self) -> str:
+        return self.pattern.partition("[*]")[0]
+
     def root_text(self) -> str:
         return self.wording.replace("{}", self.root, 1)
 

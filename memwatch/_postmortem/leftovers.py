@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from itertools import takewhile
 
 from memwatch._holders import roots
 from memwatch._holders.finding import UNKNOWN_PATH
@@ -14,7 +15,7 @@ from memwatch._postmortem.evidence import (
     SiteUse,
     passes_through,
 )
-from memwatch._record.profile import Site
+from memwatch._record.profile import Frame, Site
 from memwatch._record.trend import LONG_SECONDS, steady_rise
 from memwatch._sizes import format_size
 from memwatch._text import plural
@@ -241,9 +242,7 @@ def _collected(evidence: Evidence) -> Iterator[Cause]:
         and (pile.path.is_collected or any(block.terms >= MANY for block in pile.blocks))
         and keeps_growing(pile)
     )
-    for pile, size_bytes, own in _grouped(
-        growing, lambda p: (p.path.wording, p.path.pattern.partition("[*]")[0])
-    ):
+    for pile, size_bytes, own in _grouped(growing, lambda p: (p.path.wording, p.path.container)):
         has_graphs = any(each.is_graph and 2 * each.size_bytes > size_bytes for each in own)
         things = plural(pile.count, "autograd graph" if has_graphs else "tensor")
         reason = (
@@ -253,7 +252,20 @@ def _collected(evidence: Evidence) -> Iterator[Cause]:
         if is_cache := ".<cache>" in pile.path.pattern:
             reason += " That is a functools.lru_cache."
         key = "result cache" if is_cache else "collected graphs" if has_graphs else "collected"
-        yield _leak(key, size_bytes, reason, pile.path.pattern.partition("[*]")[0], pile.main_site)
+        yield _leak(key, size_bytes, reason, pile.path.container, pile.main_site)
+
+
+def _is_asked_again(evidence: Evidence, pile: Pile) -> bool:
+    """Whether the call of a model that made it is running again."""
+
+    def caller_of(site: Site) -> list[Frame]:
+        return [*takewhile(lambda frame: "_call_impl" not in frame.function, site.stack)]
+
+    if not (asker := evidence.asker) or not asker.ever_count or asker.site.phase != "forward":
+        return False
+    caller = caller_of(asker.site)
+    is_the_same_call = any(use.site.module and caller_of(use.site) == caller for use in pile.sites)
+    return asker in pile.sites or (is_the_same_call and pile.path.source != roots.CALL)
 
 
 def _earlier_graphs(evidence: Evidence) -> Iterator[Cause]:
@@ -263,7 +275,7 @@ def _earlier_graphs(evidence: Evidence) -> Iterator[Cause]:
     for pile in (pile for pile in _plain(evidence) if pile.is_graph and pile.births):
         first, last, size = min(pile.births), max(pile.births), format_size(pile.size_bytes)
         is_one_graph = len({block.owner_id for block in pile.blocks}) == 1
-        is_asked_again = evidence.asker in pile.sites
+        is_asked_again = _is_asked_again(evidence, pile)
         ages = (use.age for use in pile.sites if use.age)
         is_run_again = is_asked_again or any(
             a.earlier_bytes and a.last_birth > last_end for a in ages
@@ -318,8 +330,8 @@ def _ever_larger(evidence: Evidence) -> Iterator[Cause]:
         if not is_a_models_cache:
             times = max(use.ever_count // max(1, use.site.count) for use in pile.sites)
             reason = (
-                f"{pile.name} has been replaced by a larger tensor{_from(pile.main_site)} "
-                f"{times:,} times, and now takes {format_size(size_bytes)}."
+                f"One tensor has been replaced by a larger one{_from(pile.main_site)} {times:,} "
+                f"times. It now takes {format_size(size_bytes)}, and is held by {pile.name}."
             )
             # The old one is alive while the new one is made.
             twice = evidence.requested_bytes * (evidence.asker in pile.sites)
@@ -390,9 +402,7 @@ def _piled_up_by_line(evidence: Evidence) -> Iterator[Cause]:
     )
     is_graph = pile.is_graph if pile else largest.site.kind == "activations"
     key = "collected graphs" if pile and is_graph else "collected" if pile else "piled up"
-    yield _leak(
-        key, size_bytes, reason, pile.path.pattern.partition("[*]")[0] if pile else "", largest.site
-    )
+    yield _leak(key, size_bytes, reason, pile.path.container if pile else "", largest.site)
 
 
 def _rising_floor(evidence: Evidence) -> Iterator[Cause]:

@@ -155,7 +155,7 @@ def _shape_of_the_request(evidence: Evidence, live: list[Held]) -> tuple[int, ..
     latest = [block.shape for block in sorted(live, key=lambda b: -b.birth)[:8] if block.shape]
     is_in_a_layer = passes_through(evidence.asking_stack[-1:], "/torch/nn/modules/")
     for shape in latest:
-        if not is_in_a_layer and asked in (math.prod(shape) * size for size in (1, 2, 4)):
+        if not is_in_a_layer and asked in (math.prod(shape) * size for size in (1, 2, 4, 8)):
             return shape
     for shape in latest:
         rows = math.prod(shape[:-1])
@@ -261,15 +261,12 @@ def _activations_or_weights(evidence: Evidence) -> Cause:
     if 4 * batch_bytes < evidence.tensor_bytes + evidence.requested_bytes:
         is_trained = GRADIENT in fixed or STATE in fixed or evidence.awaits_backward
         return _cause("trained weights" if is_trained else "weights", sum(fixed.values()), reason)
-    if evidence.sites and 2 * activations < rest_bytes:
-        plain = (p for p in evidence.piles if p.blocks[0].role is None and not p.is_graph)
-        if (
-            pile := max(plain, key=lambda pile: pile.size_bytes, default=None)
-        ) and pile.path != UNKNOWN_PATH:
-            reason += f" Of the others, {format_size(pile.size_bytes)} is held by {pile.name}."
-            return _cause(
-                "other tensors", pile.size_bytes, reason, pile.path.pattern.partition("[*]")[0]
-            )
+    plain = (p for p in evidence.piles if p.blocks[0].role is None and not p.is_graph)
+    pile = max(plain, key=lambda pile: pile.size_bytes, default=None)
+    if evidence.sites and pile and pile.size_bytes > max(activations, evidence.requested_bytes):
+        reason += f" Of the others, {format_size(pile.size_bytes)} is held by {pile.name}."
+        key = "piled up" if pile.path == UNKNOWN_PATH else "other tensors"
+        return _cause(key, pile.size_bytes, reason, pile.path.container, pile.main_site)
     has_graphs = evidence.awaits_backward or any(pile.is_graph for pile in evidence.piles)
     key = "activations" if has_graphs or not evidence.was_searched else "inference"
     return _cause(key, activations or rest_bytes, reason)

@@ -99,7 +99,7 @@ KINDS = {
     joined = rows(1)
     while True:
         joined = torch.cat([joined, rows(4096)])
-    """: ("leak", "joined has been replaced by a larger tensor", "to the CPU"),
+    """: ("leak", "has been replaced by a larger one from <string>", "to the CPU"),
     """
     def attempt(count):
         kept = block(600)

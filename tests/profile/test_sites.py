@@ -238,6 +238,7 @@ def test_a_capture_is_a_phase_and_its_workspace_is_no_activation(cuda):
     check_sums(cuda)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_thread_with_no_python_goes_by_its_name():
     @torch.jit.script
     def make(size: int):
