@@ -6,20 +6,20 @@
 #undef AT_PER_OPERATOR_HEADERS
 
 #include <cstdint>
-#include <optional>
 
 namespace memwatch::nodes {
 
 struct Origin {
-  uint64_t thread, number;
+  bool exists = false;
+  uint64_t thread = 0, number = UINT64_MAX;
 
   // AccumulateGrad has none.
   bool has_number() const noexcept { return number != UINT64_MAX; }
 };
 
-inline std::optional<Origin> current() noexcept {
+inline Origin current() noexcept {
   const auto node = torch::autograd::get_current_node();
-  return node ? std::optional(Origin{node->thread_id(), node->sequence_nr()}) : std::nullopt;
+  return node ? Origin{true, node->thread_id(), node->sequence_nr()} : Origin{};
 }
 
 inline bool takes_a_gradient_of(const torch::autograd::Node& leaf, int64_t bytes) {

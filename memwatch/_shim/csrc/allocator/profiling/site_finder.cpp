@@ -265,12 +265,11 @@ void forget_module(uintptr_t module) noexcept {
   situation.optimizer = context.optimizer;
   situation.has_made_a_node = context.new_nodes != 0;
   // The node that adds a gradient to its parameter has no number, and follows the one that made it.
-  const auto node = situation.is_in_backward ? nodes::current() : std::nullopt;
+  const auto node = situation.is_in_backward ? nodes::current() : nodes::Origin{};
 
   std::lock_guard guard(state.lock);
-  if (node && node->has_number())
-    context.last_forward = node_sites.find(node->thread, node->number);
-  if (node) situation.forward = context.last_forward;
+  if (node.has_number()) context.last_forward = node_sites.find(node.thread, node.number);
+  if (node.exists) situation.forward = context.last_forward;
   const uint64_t key = key_of(situation);
   SiteCache::Entry* entry = cache.find(key, context.place_in_cache);
   is_new = entry == nullptr || (situation.has_made_a_node && !entry->has_phase);
