@@ -49,6 +49,7 @@ compile_commands.json: $(VENV)/installed
 benchmark: $(VENV)/installed-gpu
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/profile_modes.py
 	$(BIN)/python benchmarks/no_caching.py
 	$(BIN)/python benchmarks/graph_cycles.py
 	$(BIN)/python benchmarks/timeline.py

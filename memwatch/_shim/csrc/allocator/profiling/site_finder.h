@@ -12,6 +12,7 @@ namespace memwatch::site_finder {
 struct Request {
   int64_t bytes;
   const void* caller;
+  void (*complete)(Request&) = nullptr;  // fills in the rest, which most blocks do not need
   bool is_workspace = false;
   bool is_captured = false;
 };
