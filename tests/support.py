@@ -139,10 +139,10 @@ def sealed(data):
     return struct.pack("<I", zlib.crc32(data)) + data
 
 
-def record_bytes(figures, process=PROCESS, updated_seconds=1000, modules=b"", summary=b""):
+def record_bytes(figures, process=PROCESS, updated_seconds=1000, modules=b"", summary=b"", flags=0):
     """A record as the shim would write it, for `figures` of {device: {statistic: value}}."""
     values = [row.get(name, UNKNOWN) for row in figures.values() for name in STATISTIC_NAMES]
-    flags = 2 * bool(modules) + 16 * bool(summary)
+    flags |= 2 * bool(modules) + 16 * bool(summary)
     frame = struct.pack(f"<Iq{len(values)}q", flags, int(updated_seconds * 1e9), *values)
     data = layout.encode_head(process, list(figures)) + sealed(frame) + section(modules)
     if summary:

@@ -23,6 +23,31 @@ _EXPORTED = (
     Statistic("driver_bytes", "level", "What the driver charges the process."),
 )
 
+# Each has a name, its further label, a part of a Summary, whether it is a level, and a meaning.
+_FROM_SUMMARIES = (
+    (
+        "kind_peak_bytes",
+        "kind",
+        "peak_kinds",
+        False,
+        "What the highest allocated bytes were made of.",
+    ),
+    (
+        "line_allocated_bytes",
+        "line",
+        "lines",
+        True,
+        "Allocated bytes by the line that allocated them: the 10 largest, and the rest.",
+    ),
+    (
+        "library_bytes",
+        "library",
+        "libraries",
+        True,
+        "The part of the driver's bytes that another library says it holds.",
+    ),
+)
+
 Labels = dict[str, str]
 
 
@@ -108,40 +133,14 @@ def _process_families(rows: list[tuple[Row, Labels]]) -> Iterator[Metric]:
             for (module, phase), size_bytes in row.entry.record.modules.get(row.device, {}).items()
         ],
     )
-    summaries = [
-        (summary, labels, row.entry.alive)
-        for row, labels in rows
-        if (summary := row.entry.summaries.get(row.device))
-    ]
-    yield _family(
-        "kind_peak_bytes",
-        "What the highest allocated bytes were made of.",
-        [
-            (labels | {"kind": kind}, size_bytes)
-            for summary, labels, _ in summaries
-            for kind, size_bytes in summary.peak_kinds.items()
-        ],
-    )
-    yield _family(
-        "line_allocated_bytes",
-        "Allocated bytes by the line that allocated them: the 10 largest, and the rest.",
-        [
-            (labels | {"line": line}, size_bytes)
-            for summary, labels, is_alive in summaries
-            for line, size_bytes in summary.lines.items()
-            if is_alive
-        ],
-    )
-    yield _family(
-        "library_bytes",
-        "The part of the driver's bytes that another library says it holds.",
-        [
-            (labels | {"library": library}, size_bytes)
-            for summary, labels, is_alive in summaries
-            for library, size_bytes in summary.libraries.items()
-            if is_alive
-        ],
-    )
+    for name, label, part, is_a_level, meaning in _FROM_SUMMARIES:
+        values = [
+            (labels | {label: key}, size_bytes)
+            for row, labels in rows
+            if row.device in row.entry.summaries and (row.entry.alive or not is_a_level)
+            for key, size_bytes in getattr(row.entry.summaries[row.device], part).items()
+        ]
+        yield _family(name, meaning, values)
     yield _family(
         "process_up",
         "1 while the process runs, then 0 for 5 minutes.",

@@ -31,6 +31,7 @@ HEADLINE_FIGURES = {
 }
 # A copy in MEMWATCH_REPORT_DIR has no lock, and is renewed each minute.
 _COPY_IS_FRESH_SECONDS = 150
+_EXIT_SECONDS = 5  # in which a job lets go of what it had leaked
 
 
 @dataclass
@@ -188,7 +189,8 @@ def _view(entry: Entry, folder: Path, figures: dict[Device, dict[str, int]]) -> 
     for device, own in figures.items():
         history = histories.get(device, [])
         modules = record.modules.get(device, {})
-        rate = leak_rate(history) if seconds_of(history) >= LONG_SECONDS else None
+        working = history[: -_EXIT_SECONDS if record.has_exited else None]
+        rate = leak_rate(working) if seconds_of(working) >= LONG_SECONDS else None
         kinds = entry.summaries[device].peak_kinds if device in entry.summaries else {}
         view.devices.append(DeviceView(device, own, modules, history, rate, kinds))
     is_fresh_copy = record.is_copy and time.time() - record.updated_seconds < _COPY_IS_FRESH_SECONDS

@@ -2,16 +2,21 @@
 
 import json
 import signal
+import struct
 import time
 
 import pytest
 
 from memwatch._host.cgroup import limiting_cgroup
 from memwatch._record.history import SERIES_BYTES, decode_device
+from memwatch._record.layout import Device, history_offset
 from memwatch._record.reader import read_folder, read_history
+from memwatch._report.survey import survey
+from memwatch._report.text import as_text
 from memwatch._shim.sources import SOURCE_DIR
 from memwatch._shim.toolchain import find_compiler
-from tests.support import MiB, eventually, warnings_in
+from tests.profile.test_stored import SAMPLE
+from tests.support import PROCESS, MiB, eventually, record_bytes, sealed, warnings_in
 
 
 def processes(python, *options, **variables):
@@ -138,3 +143,20 @@ def test_a_report_folder_that_is_unusable_or_the_same_does_no_harm(python, folde
     done = python.run_code(code, MEMWATCH=1, MEMWATCH_REPORT_DIR=folder)
     assert len(warnings_in(done.stderr)) == count
     assert [process["state"] for process in processes(python)] == ["exited"]
+
+
+def test_a_leak_that_is_let_go_at_the_exit_is_still_a_leak_with_its_lines(records):
+    cpu = Device("cpu", "")
+    data = bytearray(record_bytes({cpu: {"allocated_bytes": 1}}, flags=4))
+    floors = [(60 + 75 * (second // 60)) * MiB for second in range(250)] + [MiB] * 2
+    samples = (struct.pack("<I4q", 1000 + second, *[n] * 4) for second, n in enumerate(floors))
+    data = data.ljust(history_offset(data)[0] + SERIES_BYTES, b"\0") + b"".join(
+        map(sealed, samples)
+    )
+    records.mkdir()
+    (record := records / f"{PROCESS.process_uid}.record").write_bytes(data)
+    grown = SAMPLE.read_text().replace('"grown"', '"x"').replace('"now"', '"grown"')
+    record.with_suffix(".profile").write_text(grown)
+    text = as_text(survey([records], lambda _: None))
+    assert "; leaking 7" in text
+    assert "Lines that keep growing:\n       +41.78 MiB  train.py:21" in text
