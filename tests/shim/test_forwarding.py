@@ -1,5 +1,6 @@
 """torch's own features work through the shim, and the figures follow them."""
 
+import ctypes
 import threading
 
 import pytest
@@ -20,6 +21,14 @@ def test_torch_still_sees_its_native_backend(cuda):
         assert torch.accelerator.get_memory_info()[1] == torch.cuda.mem_get_info()[1]
     assert torch._C._has_Standard_Deleter(kept.untyped_storage()._cdata)
     assert memwatch.snapshot().allocations == 1
+
+
+def test_cpp_code_that_asks_c10_for_the_allocator_gets_the_shim(cuda):
+    c10, c10_cuda = (ctypes.CDLL(f"{torch.__path__[0]}/lib/lib{n}.so") for n in ("c10", "c10_cuda"))
+    current = ctypes.c_void_p.in_dll(c10_cuda, "_ZN3c104cuda20CUDACachingAllocator9allocatorE")
+    get_allocator = c10._ZN3c1012GetAllocatorERKNS_10DeviceTypeE
+    get_allocator.restype = ctypes.c_void_p
+    assert get_allocator(ctypes.byref(ctypes.c_int8(1))) == current.value
 
 
 def test_raw_allocations_are_counted(cuda):

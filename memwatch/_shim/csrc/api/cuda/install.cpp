@@ -54,9 +54,11 @@ void install() {
   }
   shim = candidate.release();
   // Not changeCurrentAllocator, which refuses once CUDA is in use. torch.accelerator looks the
-  // allocator up in the second place.
+  // allocator up in the second place, where releases differ in the priority that they give it.
   caching::allocator.store(shim);
-  c10::SetAllocator(c10::DeviceType::CUDA, shim);
+  for (uint8_t priority = 0; c10::GetAllocator(c10::kCUDA) == native; ++priority) {
+    c10::SetAllocator(c10::kCUDA, shim, priority);
+  }
 }
 
 void manage(std::optional<bool> no_caching, bool release_pools, bool inductor_may_hold_blocks) {
