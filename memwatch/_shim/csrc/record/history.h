@@ -3,6 +3,7 @@
 
 #include <array>
 #include <string>
+#include <utility>
 
 #include "base/own_file.h"
 #include "record/checked_bytes.h"

@@ -7,14 +7,18 @@
 #include <cstdint>
 #include <string>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 namespace memwatch {
 
 class ModuleTree {
  public:
-  // A wrapper, such as DDP, gives its child an empty name, and is left out of paths.
-  void add(uintptr_t parent, uintptr_t child, std::string name) {
+  // A wrapper, such as DDP, gives its child an empty name, and is left out of paths. Returns
+  // whether a path has changed: none does for the slice of a ModuleList that a forward makes at
+  // each call.
+  bool add(uintptr_t parent, uintptr_t child, std::string name) {
+    const std::string before = path_of(child, false);
     const uint64_t parents_serial = known(parent).serial;
     auto& links = known(child).links;
     const auto is_stale = [&](const Link& link) { return !parent_of(link); };
@@ -23,17 +27,23 @@ class ModuleTree {
     if (links.size() < kMaxLinks && std::none_of(links.begin(), links.end(), is_same)) {
       links.push_back({parent, parents_serial, std::move(name)});
     }
+    return path_of(child, known(child).is_in_a_site) != before;
   }
 
-  void forget(uintptr_t module) noexcept { modules_.erase(module); }
+  // Returns whether any site has been named through it.
+  bool forget(uintptr_t module) noexcept {
+    const auto known = modules_.extract(module);
+    return known && known.mapped().is_in_a_site;
+  }
 
   // From the outermost module, whose own path is empty. A shared module keeps its first.
-  std::string path_of(uintptr_t address) const {
+  std::string path_of(uintptr_t address, bool is_for_a_site) const {
     const auto found = modules_.find(address);
     const Module* module = found == modules_.end() ? nullptr : &found->second;
     std::vector<const Module*> seen;  // a child may hold its parent
     std::string path;
     while (module && std::count(seen.begin(), seen.end(), module) == 0 && seen.size() < kMaxDepth) {
+      module->is_in_a_site |= is_for_a_site;
       const auto& links = seen.emplace_back(std::exchange(module, nullptr))->links;
       for (auto link = links.begin(); link != links.end() && !module; ++link) {
         if (!(module = parent_of(*link)) || link->name.empty()) continue;
@@ -54,6 +64,7 @@ class ModuleTree {
   struct Module {
     uint64_t serial;
     std::vector<Link> links;
+    mutable bool is_in_a_site = false;
   };
 
   Module& known(uintptr_t module) {

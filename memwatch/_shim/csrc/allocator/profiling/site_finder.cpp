@@ -151,7 +151,7 @@ Frames read_frames(const Situation& situation) {
     has_users_frame |= code.owner == Codes::kUser;
     found.is_in_a_compiler |= !has_users_frame && code.owner == Codes::kCompiler;
     if (module == 0 || is_named) return;
-    found.module = state.modules.path_of(module);
+    found.module = state.modules.path_of(module, true);
     if (found.module.empty()) found.module = reader.name_of_type(reader.type_of(module));
     is_named = found.module.rfind("GraphModule", 0) != 0;  // which stands for the module round it
   });
@@ -250,14 +250,12 @@ void stop() noexcept {
 
 void add_module(uintptr_t parent, uintptr_t child, std::string name) {
   std::lock_guard guard(state.lock);
-  state.modules.add(parent, child, std::move(name));
-  ++state.generation;
+  state.generation += state.modules.add(parent, child, std::move(name));
 }
 
 void forget_module(uintptr_t module) noexcept {
   std::lock_guard guard(state.lock);
-  state.modules.forget(module);
-  ++state.generation;
+  state.generation += state.modules.forget(module);
 }
 
 [[gnu::hot]] Charge find(const Request& request, Context& context, bool& is_new) noexcept {
