@@ -5,25 +5,13 @@ thread, so none of the job's see the search. Signal handlers run on the thread t
 what they raise is never taken for a fault of the search.
 """
 
-import gc
-import os
 from collections.abc import Callable
 from typing import TypeVar
 
+from memwatch._runtime.collector import collection_paused
 from memwatch._threads import call_with_timeout, native_lock
 
 _Result = TypeVar("_Result")
-
-_pauses: list[None] = []
-
-
-def _resume_collecting() -> None:
-    if _pauses:
-        _pauses.clear()
-        gc.enable()
-
-
-os.register_at_fork(after_in_child=_resume_collecting)
 
 
 def run_on_search_thread(work: Callable[[Callable[[], bool]], _Result]) -> _Result:
@@ -35,15 +23,10 @@ def run_on_search_thread(work: Callable[[Callable[[], bool]], _Result]) -> _Resu
         with working:
             return pending[0](lambda: bool(pending))
 
-    try:
-        if gc.isenabled():  # or the job's finalizers would run on a thread that is not theirs
-            _pauses.append(None)
-            gc.disable()
-        return call_with_timeout(run, seconds=-1)  # the search has its own limits
-    finally:
-        pending.clear()
+    with collection_paused():
         try:
+            return call_with_timeout(run, seconds=-1)  # the search has its own limits
+        finally:
+            pending.clear()
             with working:  # after an interruption, until the search has let go of the tensors
                 pass
-        finally:
-            _resume_collecting()

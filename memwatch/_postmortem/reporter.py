@@ -1,6 +1,5 @@
 """Answers the shim's call on an OOM: prints the verdict, and saves the report."""
 
-import gc
 import os
 import shlex
 import sys
@@ -19,6 +18,7 @@ from memwatch._postmortem.foreign import Failure, failure_in
 from memwatch._record import folder, oom
 from memwatch._record.layout import Device, Process
 from memwatch._runtime import counting
+from memwatch._runtime.collector import collection_paused
 from memwatch._settings import Settings
 from memwatch._shim.inspecting import Inspecting, OomFacts
 from memwatch._sizes import format_size
@@ -37,8 +37,6 @@ class Reporter:
         self._shim, self._settings, self._on_report = shim, settings, on_report
         self._saved: list[str] = []
         self._report_lock = native_lock()
-        self._has_paused_gc = False
-        os.register_at_fork(after_in_child=self._resume_gc)
 
     def start(self, process: Process, gpus: dict[int, Device]) -> None:
         """Again whenever the process's description changes."""
@@ -94,28 +92,21 @@ class Reporter:
     ) -> None:
         if not self._report_lock.acquire(timeout=TIMEOUT_SECONDS):
             return
-        self._has_paused_gc = gc.isenabled()
-        gc.disable()  # or this thread would run the job's finalizers, perhaps during a capture
         try:
-            from memwatch._postmortem.examining import Scene, examine
+            with collection_paused():
+                from memwatch._postmortem.examining import Scene, examine
 
-            # Checked only now, since the job may have stopped waiting during a slow import.
-            scene, gpu = Scene(start, stopped, is_fresh(), failure), facts.device
-            if report := examine(
-                facts, scene, self._process, self._gpus[gpu], self._settings.record_dir
-            ):
-                _print_lines(_summary(report))  # before saving, which may hang
-                self._save(report, gpu)
+                # Checked only now, since the job may have stopped waiting during a slow import.
+                scene, gpu = Scene(start, stopped, is_fresh(), failure), facts.device
+                if report := examine(
+                    facts, scene, self._process, self._gpus[gpu], self._settings.record_dir
+                ):
+                    _print_lines(_summary(report))  # before saving, which may hang
+                    self._save(report, gpu)
         except Exception as error:
             warn(f"Cannot report the OOM. {describe(error)}")
         finally:
-            self._resume_gc()
             self._report_lock.release()
-
-    def _resume_gc(self) -> None:
-        if self._has_paused_gc:
-            self._has_paused_gc = False
-            gc.enable()
 
     def _save(self, report: oom.OomReport, gpu: int) -> None:
         settings = self._settings

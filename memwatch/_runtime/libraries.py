@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -10,7 +11,9 @@ import torch
 
 def _loaded(name: str) -> Any:
     module = sys.modules.get(name)
-    return None if getattr(getattr(module, "__spec__", None), "_initializing", True) else module
+    if type(module) is not ModuleType:  # a lazy one would load at the first look
+        return None
+    return None if getattr(module.__spec__, "_initializing", True) else module
 
 
 def _cupy(gpu: int) -> int | None:

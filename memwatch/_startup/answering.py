@@ -1,7 +1,5 @@
 """Answers `memwatch holders`, on a thread that the shim starts for each question."""
 
-import gc
-import os
 import sys
 import threading
 import time
@@ -13,6 +11,7 @@ from memwatch._errors import describe, warn
 from memwatch._record import folder, holders
 from memwatch._record.oom import MAX_TEXT_LENGTH, Holding
 from memwatch._runtime import profiling
+from memwatch._runtime.collector import collection_paused
 from memwatch._shim.library import Library
 from memwatch._threads import TIMEOUT_SECONDS, native_lock
 
@@ -26,8 +25,6 @@ class Answerer:
     def __init__(self, shim: Library, record_dir: Path, process_uid: str) -> None:
         self._shim, self._path = shim, record_dir / (process_uid + holders.SUFFIX)
         self._searching = native_lock()
-        self._has_paused_gc = False
-        os.register_at_fork(after_in_child=self._resume_gc)
         shim.profiling.set_answerer(self._answer)
 
     def finish(self) -> None:
@@ -38,28 +35,21 @@ class Answerer:
     def _answer(self) -> None:
         if not self._searching.acquire(blocking=False):
             return
-        self._has_paused_gc = gc.isenabled()
-        gc.disable()  # or this thread would run the job's finalizers
         try:
-            answer = self._search()
+            with collection_paused():
+                answer = self._search()
         except Exception as error:
             answer = holders.Answer(
                 time.time_ns(), {}, False, False, describe(error)[:MAX_TEXT_LENGTH]
             )
         finally:
             self._shim.profiling.pause_allocations(0)
-            self._resume_gc()
             self._searching.release()
         try:
             create = partial(self._shim.files.create, mode=0o600)
             folder.write_atomically(self._path, holders.encode(answer), create)
         except OSError as error:
             warn(f"Cannot answer `memwatch holders` in {self._path} ({error.strerror}).")
-
-    def _resume_gc(self) -> None:
-        if self._has_paused_gc:
-            self._has_paused_gc = False
-            gc.enable()
 
     def _search(self) -> holders.Answer:
         """The search keeps tensors alive, so the job's allocations wait for it."""

@@ -53,7 +53,7 @@ def step():
             pass
     return weakref.ref(kept)
 kept = step()
-while kept() is not None or not gc.isenabled():
+while kept() is not None or gc.get_threshold()[0] > 10_000:
     time.sleep(0.01)
 if os.fork() == 0:
     os._exit(0)

@@ -12,6 +12,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import memwatch
+from memwatch._runtime.collector import collection_paused
 from tests.support import IS_TORCH_2_9, MiB, block
 
 KEPT = []
@@ -153,10 +154,19 @@ def test_what_a_signal_handler_raises_gets_through_and_ends_it():
     signal.signal(signal.SIGUSR1, preempt)
     KEPT.extend([torch.ones(1).as_subclass(Signalling), batch := block(1, "cpu")])
     reference = weakref.ref(batch)
+    threshold = gc.get_threshold()
     with pytest.raises(PreemptedError):
         memwatch.holders()
     del batch, KEPT[:]
-    assert (reference(), gc.isenabled()) == (None, True)
+    assert (reference(), gc.get_threshold()) == (None, threshold)
+
+
+@pytest.mark.job
+def test_what_the_job_sets_of_the_collector_during_a_search_stands():
+    with collection_paused():
+        gc.disable()
+        gc.set_threshold(123)
+    assert (gc.isenabled(), gc.get_threshold()[0]) == (False, 123)
 
 
 @pytest.mark.job

@@ -173,14 +173,15 @@ def inner():
     with Watching():
         print(fail().partition(" of which")[0])
     del local
-    print(gone(), torch.cuda.memory_stats()["allocation.all.allocated"] - count, gc.isenabled())
+    print(gone(), torch.cuda.memory_stats()["allocation.all.allocated"] - count)
+    print(gc.isenabled(), gc.get_threshold()[0] < 10_000)
 gc.disable()
 step()
 print(torch.cuda.memory_allocated())
 """
     plain, watched = run(python, code, MEMWATCH=0), run(python, code)
     assert watched.stdout == plain.stdout
-    assert plain.stdout.endswith("None 0 False\n{}\n0\n")
+    assert plain.stdout.endswith("None 0\nFalse True\n{}\n0\n")
     assert said(watched)
 
 

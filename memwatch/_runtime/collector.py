@@ -1,0 +1,32 @@
+"""Keeps Python's collector from running the job's finalizers on a thread of memwatch's."""
+
+import gc
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+# Not gc.disable(): if the job called that meanwhile, there would be no telling.
+_NEVER = 2**31 - 2
+_thresholds: list[int] = []
+
+
+@contextmanager
+def collection_paused() -> Iterator[None]:
+    if (threshold := gc.get_threshold()[0]) == _NEVER:
+        yield
+        return
+    try:
+        _thresholds.append(threshold)
+        gc.set_threshold(_NEVER)
+        yield
+    finally:
+        _resume()
+
+
+def _resume() -> None:
+    if _thresholds and gc.get_threshold()[0] == _NEVER:
+        gc.set_threshold(_thresholds[-1])
+    _thresholds.clear()
+
+
+os.register_at_fork(after_in_child=_resume)
