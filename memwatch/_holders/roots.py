@@ -38,12 +38,16 @@ class Path(NamedTuple):
 
     @property
     def container(self) -> str:
-        return self.pattern.partition("[*]")[0]
+        return self.pattern.partition("[*]")[0].partition("…")[0]
 
     def root_text(self) -> str:
         return self.wording.replace("{}", self.root, 1)
 
     def then(self, exact: str, pattern: str | None = None, *, collected: bool = False) -> "Path":
+        if exact.startswith(".") and self.exact.removesuffix("…").endswith(2 * exact):
+            # Further down a linked list, all of whose nodes are then held alike.
+            exact, pattern = (each.removesuffix("…") + "…" for each in (self.exact, self.pattern))
+            return self._replace(exact=exact, pattern=pattern, is_collected=True)
         steps = self.exact + exact, self.pattern + (pattern or exact)
         return Path(self.wording, *steps, self.root, self.source, self.is_collected or collected)
 

@@ -144,7 +144,9 @@ def _plain_parts(tensor: Any) -> Iterator[Tensor]:
     """A DTensor or a quantized tensor has no memory of its own, and keeps plain ones."""
     if not issubclass(type(tensor), Tensor):
         return
-    if hasattr(type(tensor), "__tensor_flatten__"):
+    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        yield from _plain_parts(torch._C._functorch.get_unwrapped(tensor))
+    elif hasattr(type(tensor), "__tensor_flatten__"):
         slots = getattr(type(tensor), "__slots__", ())
         in_slots = (getattr(tensor, name, None) for name in slots)
         for inner in [*own_attributes(tensor).values(), *in_slots]:

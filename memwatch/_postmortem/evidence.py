@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from memwatch._holders.finding import Held
 from memwatch._holders.roots import Path
+from memwatch._postmortem.stack import RunningCode
 from memwatch._record.profile import Frame, Site
 from memwatch._shim.inspecting import Age, Gap
 
@@ -88,6 +89,8 @@ class Evidence:
     asked_bytes: int = 0  # the tensor's, where the request is a whole segment's
     awaits_backward: bool = False  # whether the code that is running goes on to a backward pass
     is_evaluating: bool = False  # whether the model that is running is in eval mode
+    running_code: RunningCode = field(default_factory=RunningCode)
+    running_parameters: frozenset[int] = frozenset()  # that model's, as owners' ids
 
     # Time goes by the device's count of allocations.
     now: int = 0

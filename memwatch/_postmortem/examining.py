@@ -86,7 +86,7 @@ def examine(
     piles = tensors.pile_up(found.held, sites) if found else []
     may_try_cycles = found is not None and found.has_gradients
     gaps = shim.read_gaps(facts.device) if scene.is_unchanged and is_used else []
-    is_evaluating = stack.is_evaluating(scene.start)
+    is_evaluating, code = stack.is_evaluating(scene.start), stack.RunningCode.of(scene.start)
     evidence = Evidence(
         requested_bytes=facts.requested_bytes,
         ceiling_bytes=ceiling_bytes,
@@ -102,8 +102,10 @@ def examine(
         asking_stack=asker.site.stack if asker else stack.stack_of(scene.start),
         asked_bytes=facts.tensor_bytes,
         awaits_backward=bool(facts.is_in_backward)
-        or (not is_evaluating and stack.goes_on_to_backward(scene.start)),
+        or (not is_evaluating and code.goes_on_to_backward()),
         is_evaluating=is_evaluating,
+        running_code=code,
+        running_parameters=stack.running_parameters(scene.start),
         now=figures["allocations"],
         step_ends=facts.step_ends,
         sites=uses,

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from memwatch._holders import roots
 from memwatch._holders.finding import UNKNOWN_PATH, Held
 from memwatch._holders.tensors import GRADIENT, PARAMETER, STATE
-from memwatch._postmortem import leftovers
+from memwatch._postmortem import growth, weight_copies
 from memwatch._postmortem.evidence import Cause, Evidence, SiteUse, passes_through
 from memwatch._record.profile import Site
 from memwatch._sizes import format_size
@@ -119,7 +119,7 @@ def _waiting_graphs(evidence: Evidence) -> Iterator[Cause]:
 
 
 def _growing_cache(evidence: Evidence) -> Iterator[Cause]:
-    for pile, size_bytes, _ in leftovers.replaced_by_larger(evidence):
+    for pile, size_bytes, _ in growth.replaced_by_larger(evidence):
         reason = (
             f"{pile.name} grows at each call of the model, as a KV cache does, and now takes "
             f"{format_size(size_bytes)}."
@@ -205,7 +205,8 @@ def _large_tensors(evidence: Evidence) -> Iterator[Cause]:
         and (not site or site.kind != PARAMETER)
     ):
         subject = "The request alone is" if size_bytes == asked else "One tensor alone is"
-        share = f"{size_bytes / evidence.ceiling_bytes:.0%} of the memory"
+        times = size_bytes / evidence.ceiling_bytes
+        share = f"{times:.0%} of the memory" if times < 10 else f"{times:,.0f} times the memory"
         reason = (
             f"{subject} {format_size(size_bytes)}, or {share}{f', at {site.line}' if site else ''}."
         )
@@ -226,7 +227,7 @@ def _unused_graph(evidence: Evidence) -> Iterator[Cause]:
 
 
 def _copy(evidence: Evidence) -> Iterator[Cause]:
-    for name, size_bytes, _ in leftovers.copies_of_weights(evidence):
+    for name, size_bytes, _ in weight_copies.copies_of_weights(evidence):
         reason = (
             f"{_live_tensors(evidence)} {name} holds a second copy of the weights, of "
             f"{format_size(size_bytes)}, which may be in use."

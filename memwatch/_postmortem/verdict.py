@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from memwatch._postmortem import leftovers
+from memwatch._postmortem import growth, leftovers
 from memwatch._postmortem.cures import CURES
 from memwatch._postmortem.evidence import (
     CACHE,
@@ -58,9 +58,9 @@ def _is_a_side_effect(cause: Cause, evidence: Evidence) -> bool:
 
 
 def _doubt(evidence: Evidence) -> Cause | None:
-    has_risen = any(rise >= evidence.enough_bytes for _, rise in leftovers.rises(evidence))
+    has_risen = any(rise >= evidence.enough_bytes for _, rise in growth.rises(evidence))
     # A profile rules a leak out if no line has many blocks alive.
-    repeated_bytes = sum(use.site.size_bytes for use in leftovers.repeated_sites(evidence))
+    repeated_bytes = sum(use.site.size_bytes for use in growth.repeated_sites(evidence))
     may_leak = has_risen and (not evidence.sites or repeated_bytes >= evidence.enough_bytes)
     if may_leak and not evidence.was_searched:
         reason = (

@@ -1,6 +1,8 @@
 """Verdicts on public reports of OOMs, and on healthy jobs that are simply too large."""
 
+import importlib.util
 import re
+import sys
 import textwrap
 from pathlib import Path
 
@@ -158,6 +160,29 @@ KINDS = {
     model(rows(32768))
     """: ("too large", "for a backward pass, and none is in sight", "torch.no_grad()"),
     """
+    class Result:
+        def __init__(self):
+            self.scores = block(16)
+    model, results = model_of(1024, 2), []
+    while True:
+        step(model, torch.optim.SGD(model.parameters()), 8), results.append(Result())
+    """: ("leak", "are held by results[*].scores", "results"),
+    """
+    model, epochs = model_of(1024, 2), []
+    while True:
+        for _ in range(5):
+            step(model, torch.optim.SGD(model.parameters()), 8)
+        epochs.append(block(200))
+    """: ("leak", "are held by epochs[*]", "epochs"),
+    """
+    class Node:
+        def __init__(self, value, last):
+            self.value, self.last = value, last
+    state = None
+    while True:
+        state = Node(block(16), state)
+    """: ("leak", "are held by state.last.last….value", "state.last.last"),
+    """
     import ctypes
     while True:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(rows(2048).untyped_storage()))
@@ -262,7 +287,8 @@ import ctypes, importlib.machinery, sys, torch, types
 from unittest.mock import Mock
 kept = torch.empty(1, device="cuda")
 assert ctypes.CDLL(None).cudaMalloc(ctypes.byref(ctypes.c_void_p()), ctypes.c_size_t(3 << 30)) == 0
-cupy = Mock(__spec__=Mock(_initializing=False))
+cupy = types.ModuleType("cupy")
+vars(cupy).update(__spec__=Mock(_initializing=False), cuda=Mock(), get_default_memory_pool=Mock())
 cupy.cuda.runtime.getDevice.return_value = 0
 cupy.get_default_memory_pool().total_bytes.return_value = 3 << 30
 sys.modules[sys.argv[1]] = cupy
@@ -284,6 +310,15 @@ def test_memory_outside_torch_is_named_and_exported_by_library(python, records, 
     job.communicate("\n")
     (report,) = reports_in(records)
     assert (report.verdict, words in report.reason) == ("outside torch", True)
+
+
+def test_a_library_that_is_loaded_lazily_is_left_unloaded(tmp_path, monkeypatch):
+    (tmp_path / "cupy.py").write_text("import sys; del sys.modules['cupy']")
+    spec = importlib.util.spec_from_file_location("cupy", tmp_path / "cupy.py")
+    spec.loader = importlib.util.LazyLoader(spec.loader)
+    monkeypatch.setitem(sys.modules, "cupy", importlib.util.module_from_spec(spec))
+    spec.loader.exec_module(sys.modules["cupy"])
+    assert (libraries.library_bytes(0), "cupy" in sys.modules) == ({}, True)
 
 
 @pytest.mark.stand_in

@@ -1,5 +1,6 @@
 """Jobs with no fault, each of which needs more than its 2 GiB. The argument names one."""
 
+import collections
 import copy
 import sys
 
@@ -54,6 +55,79 @@ def a_fixed_kv_cache_and_a_long_prompt():
 @job("self.keys[*]")
 def a_fixed_kv_cache_that_does_not_fit():
     Decoder(40)
+
+
+@job("average")
+def a_moving_average_that_is_written_through_data():
+    model = network(4096, 6)
+    average = {name: value.clone() for name, value in model.state_dict().items()}
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for rows in (5120, 5120, 5120, 5120, 10_240):
+        model(batch(rows, 4096)).mean().backward()
+        optimizer.step(), optimizer.zero_grad(set_to_none=False)
+        for name, parameter in model.named_parameters():
+            average[name].data.lerp_(parameter.data, 0.01)
+
+
+@job("smaller batch")
+def a_generator_whose_critic_takes_two_steps():
+    generator, critic = network(), network()
+    optimizer = torch.optim.SGD(critic.parameters(), lr=0.1)
+    fake = generator(batch(22_000))
+    for _ in range(2):
+        critic(fake.detach()).mean().backward(), optimizer.step()
+    (critic(fake).mean() + critic(fake * 2).mean()).backward()
+
+
+class Skipping(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = network(1024, 24)
+
+    def forward(self, tensor):
+        skips = [tensor]
+        for layer in self.layers:
+            skips.append(layer(skips[-1]))
+        return sum(skips)
+
+
+@job("skips[*]")
+def skip_connections_with_no_grad():
+    with torch.no_grad():
+        Skipping()(batch(30_000))
+
+
+@job("smaller batch")
+def a_full_replay_buffer_and_one_huge_batch():
+    model, replay = network(), collections.deque(maxlen=20)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for rows in [64] * 100 + [100_000]:
+        replay.append(batch(5000))
+        model(batch(rows)).mean().backward(), optimizer.step(), optimizer.zero_grad()
+
+
+@job("models[*]")
+def an_ensemble_that_is_warmed_up_as_it_loads():
+    models = []
+    with torch.no_grad():
+        for _ in range(3):
+            models.append(network(4096, 8).eval())
+            models[-1](batch(8, 4096))
+        rows = batch(14_000, 4096)
+        sum(model(rows) for model in models)
+
+
+@job("outputs[*]")
+def a_long_sequence_under_func_grad():
+    cell = network(1024, 1)
+
+    def loss_of(scale):
+        outputs = [batch(8000) * scale]
+        for _ in range(200):
+            outputs.append(cell(outputs[-1]))
+        return torch.stack(outputs).sum()
+
+    torch.func.grad(loss_of)(torch.ones(1, device="cuda"))
 
 
 @job("average")
