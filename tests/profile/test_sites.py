@@ -207,6 +207,15 @@ def test_a_freed_modules_name_is_not_given_to_the_next(device):
     assert set(memwatch.profile(device).by("module")) == {f"layer{n}" for n in range(50)}
 
 
+def test_a_slice_renames_no_module_and_a_new_parent_does(device):
+    layers, kept = nn.Sequential(nn.Tanh(), nn.Tanh()), []
+    for parent in (None, None, nn.Module()):
+        if parent:
+            parent.body = layers
+        kept.append(layers[1:](torch.empty(MiB // 4, device=device)))
+    assert memwatch.profile(device).by("module") == {"1": 2 * MiB, "body.1": MiB}
+
+
 def test_a_compiled_region_goes_by_the_function_that_was_compiled(device):
     model = torch.compile(Net(device), backend="aot_eager", fullgraph=True)
     output, line = model(torch.ones(16, 4, device=device)), Net.LINE
