@@ -5,7 +5,10 @@
 #include <signal.h>
 
 #include <atomic>
+#include <chrono>
+#include <condition_variable>
 #include <cstdint>
+#include <mutex>
 #include <thread>
 
 namespace memwatch::threads {
@@ -27,6 +30,26 @@ void start(Work work) {
     work();
   }).detach();
 }
+
+// Not a std::future, whose timed wait needs a newer C++ library than torch does.
+class Event {
+ public:
+  void set() {
+    std::lock_guard guard(mutex_);
+    is_set_ = true;
+    changed_.notify_all();
+  }
+
+  bool wait_until(std::chrono::steady_clock::time_point deadline) {
+    std::unique_lock lock(mutex_);
+    return changed_.wait_until(lock, deadline, [this] { return is_set_; });
+  }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  bool is_set_ = false;
+};
 
 // Unlike the kernel's id, this is never given to a later thread.
 inline uint32_t serial() noexcept {

@@ -43,7 +43,11 @@ class Worker {
   // Returns whether the task was done in time. If not it is done later, so it must own all it uses.
   bool run(Task task) {
     const auto until = deadline();
-    return post(std::move(task)).wait_until(until) == std::future_status::ready;
+    const auto done = std::make_shared<threads::Event>();
+    // Packaged, so that the event is set even if the task throws.
+    const auto work = std::make_shared<std::packaged_task<void()>>(std::move(task));
+    post([done, work] { (*work)(), done->set(); });
+    return done->wait_until(until);
   }
 
   bool is_stuck() const { return deadline() <= Clock::now(); }

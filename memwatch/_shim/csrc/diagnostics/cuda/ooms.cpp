@@ -72,7 +72,7 @@ bool is_report_due() noexcept {
 void report(Reporter reporter) {
   struct Progress {
     std::promise<clockid_t> clock;
-    std::promise<void> end;
+    threads::Event end;
   };
   const auto progress = std::make_shared<Progress>();
   struct Waiting {
@@ -85,17 +85,16 @@ void report(Reporter reporter) {
       pthread_getcpuclockid(pthread_self(), &clock);
       progress->clock.set_value(clock);
       reporter();
-      progress->end.set_value();
+      progress->end.set();
     });
   } catch (const std::system_error&) {
     return;
   }
   void* const python = holds_the_gil() ? PyEval_SaveThread() : nullptr;
   const clockid_t clock = progress->clock.get_future().get();
-  const auto end = progress->end.get_future();
   const auto deadline = Clock::now() + kLongestWait;
   for (std::chrono::nanoseconds worked{};
-       end.wait_for(kLongestStall) != std::future_status::ready;) {
+       !progress->end.wait_until(Clock::now() + kLongestStall);) {
     const auto earlier = std::exchange(worked, time_on(clock));
     if (worked - earlier < kLeastWork || Clock::now() > deadline) break;
   }
