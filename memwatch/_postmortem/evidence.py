@@ -58,8 +58,12 @@ class Pile:
         return self.path.text(as_pattern=len({block.owner_id for block in self.blocks}) > 1)
 
     @property
+    def main_use(self) -> SiteUse | None:
+        return self.sites.most_common(1)[0][0] if self.sites else None
+
+    @property
     def main_site(self) -> Site | None:
-        return self.sites.most_common(1)[0][0].site if self.sites else None
+        return use.site if (use := self.main_use) else None
 
 
 class Cause(NamedTuple):

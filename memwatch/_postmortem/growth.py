@@ -56,7 +56,7 @@ def _is_being_built(site: Site | None) -> bool:
 
 def _is_bounded(pile: Pile, evidence: Evidence) -> bool:
     """As a full replay buffer is: its line has run for far longer than its oldest has lived."""
-    use = pile.sites.most_common(1)[0][0] if pile.sites else None
+    use = pile.main_use
     is_turned_over = use is not None and use.ever_count >= 2 * use.site.count
     has_risen = any(8 * rise >= pile.size_bytes for _, rise in rises(evidence))
     return is_turned_over and 2 * min(pile.births) > evidence.now and not has_risen
@@ -124,7 +124,7 @@ def replaced_by_larger(evidence: Evidence) -> Iterator[tuple[Pile, int, bool]]:
     grown = (
         pile
         for pile in plain_piles(evidence)
-        if not pile.is_graph and pile.sites and has_grown(pile.sites.most_common(1)[0][0])
+        if not pile.is_graph and pile.main_use and has_grown(pile.main_use)
     )
     highest_rise = max((rise for _, rise in rises(evidence)), default=0)
     for pile, size_bytes, _ in grouped(grown, lambda pile: (pile.path.wording, pile.path.root)):
