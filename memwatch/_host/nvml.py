@@ -16,6 +16,7 @@ class Gpu(NamedTuple):
     capacity_bytes: int
     # PID and bytes of each process, in the PID namespace of the driver's choosing.
     processes: tuple[tuple[int, int], ...] = ()
+    utilization_percent: int | None = None  # how much of the time a kernel was running
 
 
 # Given the UUIDs that records name. None means that there is no driver to ask.
