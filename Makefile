@@ -12,7 +12,7 @@ QUICK := $(addprefix tests/, exporter host native postmortem profile/test_stored
 	shim/test_interface.py shim/test_toolchain.py test_docs.py test_settings.py test_sizes.py)
 
 .PHONY: demo quick test stress test-gpu lint lint-sources lint-shim benchmark dashboard tools
-.PHONY: compile_commands.json flame-graph
+.PHONY: compile_commands.json flame-graph wheel
 
 demo: $(VENV)/installed
 	$(BIN)/memwatch demo
@@ -37,7 +37,7 @@ lint-sources: $(VENV)/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
-	$(BIN)/mypy --strict grafana/*.py
+	$(BIN)/mypy --strict grafana/*.py scripts/wheel/make_wheel.py
 	$(BIN)/clang-format --dry-run --Werror $$(find memwatch tests benchmarks -name node_modules -prune -o \( -name '*.h' -o -name '*.cpp' \) -print)
 
 lint-shim: $(VENV)/installed
@@ -55,6 +55,10 @@ benchmark: $(VENV)/installed-gpu
 	$(BIN)/python benchmarks/timeline.py
 	$(BIN)/python benchmarks/markers.py
 	$(BIN)/python benchmarks/scrape.py
+
+# TORCHES=2.11.0 builds for that one, and TORCHES=installed for the one in the environment.
+wheel: $(VENV)/installed
+	$(BIN)/python scripts/wheel/make_wheel.py $(TORCHES)
 
 dashboard: $(VENV)/installed
 	$(BIN)/python grafana/generate.py

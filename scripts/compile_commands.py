@@ -7,7 +7,7 @@ import json
 import sys
 from pathlib import Path
 
-from memwatch._shim import sources, toolchain
+from memwatch._shim import recipe, sources, toolchain
 
 
 def compile_database(generated_dir: Path) -> list[dict[str, object]]:
@@ -25,7 +25,7 @@ def compile_database(generated_dir: Path) -> list[dict[str, object]]:
             "file": str(path),
             "arguments": [*flags, "-x", languages[path.suffix], "-c", str(path)],
         }
-        for path in sorted(sources.SOURCE_DIR.rglob("*"))
+        for path in sorted(recipe.SOURCE_DIR.rglob("*"))
         if path.suffix in languages
     ]
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from memwatch._errors import MemwatchError
 from memwatch._settings import Settings
+from memwatch._shim import prebuilt
 from memwatch._threads import call_with_timeout
 
 _SEAL_BYTES = hashlib.sha256().digest_size
@@ -40,8 +41,9 @@ def seal(library: bytes) -> bytes:
 
 
 def is_loadable(path: Path) -> bool:
+    trusts = prebuilt.is_trusted if path.parent == prebuilt.FOLDER else is_trusted
     try:
-        if not (is_trusted(path.parent) and is_trusted(path) and path.is_file()):
+        if not (trusts(path.parent) and trusts(path) and path.is_file()):
             return False
         content = path.read_bytes()
     except OSError:
@@ -50,9 +52,14 @@ def is_loadable(path: Path) -> bool:
 
 
 def find_library(settings: Settings, name: str) -> Path | None:
-    paths = [folder / name for folder in cache_folders(settings)]
+    """The caches come first, so that `memwatch build --force` can overrule a prebuilt shim."""
+    cached = [folder / name for folder in cache_folders(settings)]
+
+    def find() -> Path | None:
+        return next(filter(is_loadable, cached + prebuilt.candidates(name)), None)
+
     try:
-        return call_with_timeout(lambda: next(filter(is_loadable, paths), None), _TIMEOUT_SECONDS)
+        return call_with_timeout(find, _TIMEOUT_SECONDS)
     except TimeoutError:
         raise MemwatchError(
             "The shim's disk does not answer. Set MEMWATCH_CACHE_DIR to a local folder."
@@ -62,6 +69,9 @@ def find_library(settings: Settings, name: str) -> Path | None:
 @contextmanager
 def pinned(path: Path) -> Iterator[Path]:
     """A name for a loadable library that no other user can redirect while it is loaded."""
+    if path.parent == prebuilt.FOLDER:  # whoever could redirect it could do so to this code too
+        yield path
+        return
     folder = path.parent.resolve()
     if all(map(_is_safe_from_renames, folder.parents)):
         yield _checked(folder / path.name)

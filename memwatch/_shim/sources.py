@@ -1,4 +1,4 @@
-"""The shim's source text, and the name that its build has in a cache."""
+"""The shim's source text for the installed torch, and the name that its build has."""
 
 import hashlib
 import os
@@ -6,9 +6,8 @@ from pathlib import Path
 
 import torch
 
-from memwatch._record.statistics import DETAIL_STATISTICS, SNAPSHOT_STATISTICS, UNKNOWN
+from memwatch._shim import recipe
 
-SOURCE_DIR = Path(__file__).parent / "csrc"
 TORCH_DIR = Path(torch.__file__).parent
 
 
@@ -21,35 +20,32 @@ def torch_is_for_rocm() -> bool:
 
 
 def generated_files() -> dict[str, str]:
-    figures = "#pragma once\n#include <cstdint>\nnamespace memwatch {\n"
-    figures += f"constexpr int64_t kUnknown = {UNKNOWN};\n"
-    for struct, statistics in (("Figures", SNAPSHOT_STATISTICS), ("Details", DETAIL_STATISTICS)):
-        members = "".join(f"  int64_t {statistic.name} = kUnknown;\n" for statistic in statistics)
-        figures += f"struct {struct} {{\n{members}}};\n"
-    figures += "}\n"
     # One translation unit, because nearly all of the build's time goes on torch's headers.
-    names = sorted(path.relative_to(SOURCE_DIR) for path in SOURCE_DIR.rglob("*.cpp"))
+    names = sorted(path.relative_to(recipe.SOURCE_DIR) for path in recipe.SOURCE_DIR.rglob("*.cpp"))
     wanted = [name for name in names if torch_has_cuda() or "cuda" not in name.parts]
-    return {"figures.h": figures, "shim.cpp": "".join(f'#include "{name}"\n' for name in wanted)}
+    unit = "".join(f'#include "{name}"\n' for name in wanted)
+    return {"figures.h": recipe.figures_header(), "shim.cpp": unit}
 
 
 def library_name() -> str:
-    """Differs whenever a build might: with torch's build, the platform, the sources or the flags.
+    """Differs whenever a build might. Every job computes it as it starts, so it runs no program."""
+    version = torch.__version__.partition("+")[0]
+    name = recipe.BuildName(version, _torch_digest(), recipe.recipe_digest(), recipe.host_glibc())
+    return str(name)
 
-    Every job computes this as it starts, so it runs no program and reads only a few small files.
+
+def _torch_digest() -> str:
+    """A rebuild of torch keeps its version and commit, but not the bytes of its allocators.
+
+    PyPI's wheels of one release agree in all of these, whichever Python they are for.
     """
-    c10 = TORCH_DIR / "lib" / "libc10.so"
-    facts = (
-        torch.__version__,
-        torch.version.git_version,
-        torch.version.cuda,
-        c10.stat().st_size if c10.exists() else None,  # a local rebuild keeps its version
-        os.uname().machine,
-        os.confstr("CS_GNU_LIBC_VERSION"),
-        generated_files(),
-    )
-    digest = hashlib.sha256(repr(facts).encode())
-    recipe = [SOURCE_DIR.parent / name for name in ("interface.py", "toolchain.py")]
-    for path in sorted(SOURCE_DIR.rglob("*.*")) + recipe:
+    sizes = [path.stat().st_size for path in _libraries("libtorch_cpu.so")]
+    built = torch.__version__, torch.version.git_version, torch.version.cuda, os.uname().machine
+    digest = hashlib.sha256(repr((built, sizes)).encode())
+    for path in _libraries("libc10.so", "libc10_cuda.so"):
         digest.update(path.read_bytes())
-    return f"shim-torch{torch.__version__.partition('+')[0]}-{digest.hexdigest()[:16]}.so"
+    return digest.hexdigest()[:12]
+
+
+def _libraries(*names: str) -> list[Path]:
+    return [path for name in names if (path := TORCH_DIR / "lib" / name).exists()]

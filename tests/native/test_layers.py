@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from memwatch._shim import sources, toolchain
+from memwatch._shim import recipe, sources, toolchain
 
-ROOT = sources.SOURCE_DIR
+ROOT = recipe.SOURCE_DIR
 # A folder may include itself and those on earlier lines.
 LAYERS = ["base", "core", "torch", "allocator", "record timeline diagnostics", "api"]
 LEVELS = {name: level for level, line in enumerate(LAYERS) for name in line.split()}

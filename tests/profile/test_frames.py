@@ -6,14 +6,14 @@ from pathlib import Path
 
 import pytest
 
-from memwatch._shim import sources, toolchain
+from memwatch._shim import recipe, toolchain
 from tests.support import warnings_in
 
 PROGRAM = Path(__file__).parents[1] / "programs/walk_frames.py"
 
 
 def test_every_line_that_real_code_runs_is_read_as_python_reads_it(python, tmp_path):
-    flags = ["-std=c++17", "-O1", "-shared", "-fPIC", f"-I{sources.SOURCE_DIR}"]
+    flags = ["-std=c++17", "-O1", "-shared", "-fPIC", f"-I{recipe.SOURCE_DIR}"]
     source = Path(__file__).with_name("describe_frames.cpp")
     subprocess.run([*toolchain.find_compiler(), *flags, source], cwd=tmp_path, check=True)
     assert int(python.run(PROGRAM, tmp_path / "a.out").stdout) > 10_000

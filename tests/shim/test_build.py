@@ -12,7 +12,7 @@ import torch
 
 from memwatch import MemwatchError
 from memwatch._settings import Settings
-from memwatch._shim import build, cache, sources
+from memwatch._shim import build, cache, recipe, sources
 from tests.support import MiB, warnings_in
 
 COUNT = """
@@ -130,8 +130,8 @@ def test_the_environment_comes_before_the_users_cache(monkeypatch):
 
 def test_another_torch_or_another_source_has_another_name(monkeypatch, tmp_path):
     names = {sources.library_name()}
-    copy = shutil.copytree(sources.SOURCE_DIR.parent, tmp_path / "shim") / "csrc"
-    monkeypatch.setattr(sources, "SOURCE_DIR", copy)
+    copy = shutil.copytree(recipe.SOURCE_DIR.parent, tmp_path / "shim") / "csrc"
+    monkeypatch.setattr(recipe, "SOURCE_DIR", copy)
     assert sources.library_name() in names
     (copy / "core/ledger.h").write_text("// changed")
     names.add(sources.library_name())
