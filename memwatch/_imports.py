@@ -1,8 +1,9 @@
-"""Runs a callback once a module has been imported. Loaded as Python starts, so it must be light."""
+"""Runs a callback once a module has been imported.
+
+It is loaded as Python starts, and by a bundle without its package. So it imports only sys.
+"""
 
 import sys
-
-from memwatch._errors import describe, warn
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -51,6 +52,8 @@ class ImportWatcher:
             load, was_inherited = loader.exec_module, "exec_module" not in loader.__dict__
             loader.exec_module = exec_module
         except AttributeError:
+            from memwatch._errors import warn
+
             warn(
                 f"Cannot follow torch's loader, {spec.loader!r}. Call memwatch.enable() in the job."
             )
@@ -74,6 +77,7 @@ class ImportWatcher:
 
 def after_import(name: str, then: "Callable[[], None]") -> None:
     """For a module that is not imported yet. A fault in `then` does not fail the import."""
+    from memwatch._errors import describe, warn
 
     def guarded() -> None:
         try:

@@ -3,7 +3,6 @@
 import os
 import shlex
 import shutil
-import site
 import stat
 import subprocess
 import sys
@@ -13,10 +12,20 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from memwatch._bundle.layout import hook_folder, own_bundle
 from memwatch._errors import MemwatchError, describe
 from memwatch._settings import ALL_DEPTHS, Settings, torch_env_disables_caching
 from memwatch._sizes import format_size
 from memwatch._text import plural
+
+_FIND_HOOK = """
+import sys
+finders = [type(finder).__module__ for finder in sys.meta_path]
+if "memwatch._hook" not in sys.modules and "_memwatch_attaching" not in finders:
+    sys.exit(1)
+import memwatch
+print(*memwatch.__path__)
+"""
 
 
 class Finding(NamedTuple):
@@ -75,6 +84,8 @@ def _attempt(check: Callable[[Settings], Finding], settings: Settings) -> Findin
 
 def _torch(_: Settings) -> Finding:
     if find_spec("torch") is None:
+        if own_bundle():
+            return Finding("note", f"Not in {sys.executable}. To check a job's, use its Python.")
         return Finding("problem", "Not installed. Run `pip install torch`.")
     import torch
 
@@ -198,14 +209,23 @@ def _nvml(_: Settings) -> Finding:
 
 
 def _hook(_: Settings) -> Finding:
-    folders = site.getsitepackages() + [site.getusersitepackages()] * bool(site.ENABLE_USER_SITE)
-    for folder in folders:
-        if os.path.exists(path := os.path.join(folder, "memwatch.pth")):
-            return Finding("ok", path)
+    """Asks a new Python, since a .pth file counts in any folder that is added as a site."""
+    done = subprocess.run(
+        [sys.executable, "-c", _FIND_HOOK],
+        env={**os.environ, "MEMWATCH": "1"},
+        capture_output=True,
+        text=True,
+        timeout=60,
+    )
+    if done.returncode == 0:
+        return Finding("ok", f"MEMWATCH=1 loads {done.stdout.splitlines()[-1]}")
+    cure = f"put {shlex.quote(str(hook_folder()))} first on PYTHONPATH"
+    if own_bundle():
+        return Finding("note", f"Not in this environment. For a job to be watched, {cure}.")
     return Finding(
         "problem",
-        "memwatch.pth is not in site-packages, so MEMWATCH=1 does nothing. Install memwatch with "
-        "pip, without --target or PYTHONPATH, or call memwatch.enable() in the job.",
+        f"Python does not run memwatch.pth, so MEMWATCH=1 does nothing. Install memwatch with pip, "
+        f"without --target, or {cure}.",
     )
 
 

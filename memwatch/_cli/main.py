@@ -6,6 +6,7 @@ import click
 
 from memwatch import _hook
 from memwatch._cli.build import build
+from memwatch._cli.bundle import bundle
 from memwatch._cli.demo import demo
 from memwatch._cli.doctor import doctor
 from memwatch._cli.holders import holders
@@ -34,7 +35,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[build, demo, doctor, holders, merge, profile, report, serve, top],
+    commands=[build, bundle, demo, doctor, holders, merge, profile, report, serve, top],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
 @click.version_option(__version__, prog_name="memwatch")

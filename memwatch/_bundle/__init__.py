@@ -1,0 +1,1 @@
+"""Watching jobs whose environments do not have memwatch: the hook on PYTHONPATH, and the bundle."""
