@@ -9,7 +9,7 @@ from prometheus_client.core import Metric, Sample
 from prometheus_client.registry import Collector
 
 from memwatch._host.joining import Host, Row, join
-from memwatch._host.nvml import GpuSource
+from memwatch._host.nvml import Gpu, GpuSource, UnreadableGpu
 from memwatch._record.reader import Listing, read_folder
 from memwatch._record.statistics import STATISTICS, Statistic
 from memwatch._version import __version__
@@ -163,7 +163,13 @@ def _description(row: Row) -> Labels:
 
 
 def _gpu_families(host: Host) -> Iterator[Metric]:
-    hostname = os.fsencode(os.uname().nodename).decode(errors="replace")
+    # A container's own name says nothing of where a GPU is.
+    node_name = os.environ.get("NODE_NAME") or os.uname().nodename
+    hostname = os.fsencode(node_name).decode(errors="replace")
+
+    def labels(uuid: str) -> Labels:
+        return {"UUID": uuid, "hostname": hostname}
+
     gpus = host.gpus or []
     for name, meaning, by_uuid in (
         ("used", "Memory in use, as nvidia-smi shows it.", {g.uuid: g.used_bytes for g in gpus}),
@@ -171,5 +177,23 @@ def _gpu_families(host: Host) -> Iterator[Metric]:
         ("capacity", "All of the GPU's memory.", {g.uuid: g.capacity_bytes for g in gpus}),
         ("unattributed", "Used, less what watched processes reserve.", host.unattributed_bytes),
     ):
-        values = [({"UUID": uuid, "hostname": hostname}, value) for uuid, value in by_uuid.items()]
+        values = [(labels(uuid), value) for uuid, value in by_uuid.items()]
         yield _family(f"gpu_{name}_bytes", meaning, values)
+    every_gpu: list[Gpu | UnreadableGpu] = [*gpus, *host.unreadable_gpus]
+    yield _family(
+        "gpu_utilization_ratio",
+        "The share of the driver's last sample period in which a kernel was running.",
+        [
+            (labels(gpu.uuid), gpu.utilization_percent / 100)
+            for gpu in every_gpu
+            if gpu.utilization_percent is not None
+        ],
+    )
+    yield _family(
+        "gpu_unreadable",
+        "1 for a GPU that has no memory figures. The reason is lost, unsupported or denied.",
+        [
+            (labels(gpu.uuid) | {"gpu": str(gpu.number), "reason": gpu.reason}, 1)
+            for gpu in host.unreadable_gpus
+        ],
+    )

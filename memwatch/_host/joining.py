@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from memwatch._host import processes
-from memwatch._host.nvml import Gpu, GpuSource
+from memwatch._host.nvml import Gpu, GpuSource, UnreadableGpu
 from memwatch._record.layout import Device
 from memwatch._record.reader import Entry
 
@@ -20,8 +20,9 @@ class Row(NamedTuple):
 
 class Host(NamedTuple):
     rows: list[Row]
-    gpus: list[Gpu] | None
+    gpus: list[Gpu] | None  # None if the driver does not answer
     unattributed_bytes: dict[str, int]  # by UUID
+    unreadable_gpus: list[UnreadableGpu]
 
 
 def join(entries: Iterable[Entry], ask_driver: GpuSource) -> Host:
@@ -34,8 +35,11 @@ def join(entries: Iterable[Entry], ask_driver: GpuSource) -> Host:
     for row in rows:
         if row.entry.alive and row.device.uuid and "reserved_bytes" in row.figures:
             running[row.device.uuid].append(row)
-    host = Host(rows, ask_driver(list(running)), {})
-    for gpu in host.gpus or ():
+    answer = ask_driver(list(running))
+    gpus = [gpu for gpu in answer or () if isinstance(gpu, Gpu)]
+    unreadable = [gpu for gpu in answer or () if isinstance(gpu, UnreadableGpu)]
+    host = Host(rows, None if answer is None else gpus, {}, unreadable)
+    for gpu in gpus:
         own = running[gpu.uuid]
         for row, driver_bytes in _driver_bytes_by_row(gpu, own):
             row.figures["driver_bytes"] = driver_bytes

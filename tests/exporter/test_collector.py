@@ -9,7 +9,7 @@ from prometheus_client.openmetrics import parser as openmetrics
 import memwatch
 from memwatch._exporter.collector import RecordCollector
 from memwatch._exporter.server import serving
-from memwatch._host.nvml import Gpu
+from memwatch._host.nvml import Gpu, UnreadableGpu
 from memwatch._host.processes import start_ticks
 from memwatch._record.layout import Device
 from memwatch._record.statistics import STATISTIC_NAMES
@@ -31,7 +31,10 @@ OURS = {"pid": os.getpid(), "start_ticks": start_ticks()}
 
 
 def collector(folder, now=1010):
-    gpus = [Gpu(GPU0.uuid, 5000, 3000, 8192, ((os.getpid(), 1500),))]
+    gpus = [
+        Gpu(GPU0.uuid, 5000, 3000, 8192, ((os.getpid(), 1500),), 40),
+        UnreadableGpu("", 1, "lost"),
+    ]
     return RecordCollector(folder, lambda uuids: gpus, clock=lambda: now)
 
 
@@ -43,14 +46,14 @@ def collect(folder, now=1010):
     return parse_metrics(exposition(folder, now))
 
 
-def test_the_metrics_are_spelled_as_released(records):
+def test_the_metrics_are_spelled_as_released(records, monkeypatch):
+    monkeypatch.setenv("NODE_NAME", "node1")
     summary = module_bytes("activations", 1002, phase=0) + module_bytes("model.py:88", 1000)
     summary += module_bytes("CuPy", 300, phase=2)
     modules = module_bytes("layer1.0.conv1", 1000)
     with running(records, FIGURES, modules=modules, summary=summary, **OURS):
         text = exposition(records)
     text = text.replace(f'pid="{os.getpid()}"', 'pid="4242"')
-    text = text.replace(f'hostname="{os.uname().nodename}"', 'hostname="node1"')
     text = text.replace(f'version="{memwatch.__version__}"', 'version="0.1.0"')
     if os.environ.get("UPDATE_GOLDEN"):
         GOLDEN.write_text(text)

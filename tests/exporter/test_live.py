@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 
+import pynvml
 import pytest
 
 from tests import stand_in
@@ -123,6 +124,24 @@ def test_gpus_are_matched_by_uuid_and_a_neighbour_is_unattributed(python):
     assert gpus["memwatch_gpu_used_bytes", stand_in.UUIDS[0]] == 0
     assert gpus["memwatch_gpu_used_bytes", stand_in.UUIDS[1]] == used
     assert gpus["memwatch_gpu_unattributed_bytes", stand_in.UUIDS[1]] == used - 300 * MiB
+
+
+@pytest.mark.stand_in
+@pytest.mark.parametrize(
+    ("code", "reason"),
+    [(pynvml.NVML_ERROR_GPU_IS_LOST, "lost"), (pynvml.NVML_ERROR_NOT_SUPPORTED, "unsupported")],
+)
+def test_a_gpu_whose_memory_cannot_be_read_says_why(python, tmp_path, code, reason):
+    (tmp_path / "board/memory-error-0").write_text(str(code))
+    (tmp_path / "board/utilization-0").write_text("35")
+    _, url = start_server(python, NODE_NAME=None)
+    samples = eventually(lambda: [s for s in scrape(url) if "UUID" in s.labels])
+    labels = {"UUID": stand_in.UUIDS[0], "hostname": os.uname().nodename}
+    assert [s[:3] for s in samples if s.labels["UUID"] == stand_in.UUIDS[0]] == [
+        ("memwatch_gpu_utilization_ratio", labels, 0.35),
+        ("memwatch_gpu_unreadable", labels | {"gpu": "1", "reason": reason}, 1),
+    ]
+    assert [s.value for s in samples if "capacity" in s.name] == [stand_in.CAPACITY_BYTES]
 
 
 def nvidia_smi(query):

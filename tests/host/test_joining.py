@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from memwatch._host import joining
-from memwatch._host.nvml import Gpu
+from memwatch._host.nvml import Gpu, UnreadableGpu
 from memwatch._record.layout import Record
 from memwatch._record.reader import Entry
 from tests.support import GPU0, PROCESS
@@ -97,3 +97,9 @@ def test_nothing_is_derived_from_a_pool_that_is_asleep(proc, listed, used):
     proc[7] = (7, 10)
     host = join([job(7, 10)], listed, used)
     assert (column(host, "headroom_bytes"), host.unattributed_bytes) == ([None], {})
+
+
+def test_a_gpu_with_no_memory_figures_is_listed_apart(proc):
+    lost = UnreadableGpu(GPU0.uuid, 0, "lost")
+    host = joining.join([job(7, 10)], lambda uuids: [lost])
+    assert (host.gpus, host.unreadable_gpus, column(host, "headroom_bytes")) == ([], [lost], [None])

@@ -20,8 +20,20 @@ struct ProcessInfo {
   unsigned gpu_instance, compute_instance;
 };
 
+struct Utilization {
+  unsigned gpu, memory;
+};
+
 // NVML's order need not be CUDA's, so here it is the reverse. A handle is CUDA's index, plus 1.
 int device_of(void* handle) { return static_cast<int>(reinterpret_cast<intptr_t>(handle)) - 1; }
+
+// A number that a test has written into the board's folder, as in `utilization-0`, or else 0.
+int setting(const std::string& name, void* handle) {
+  int value = 0;
+  if (const char* folder = stand_in::board::folder())
+    std::ifstream(folder + ("/" + name) + "-" + std::to_string(device_of(handle))) >> value;
+  return value;
+}
 
 }  // namespace
 
@@ -64,10 +76,27 @@ int nvmlDeviceGetUUID(void* handle, char* text, unsigned size) {
 }
 
 int nvmlDeviceGetMemoryInfo_v2(void* handle, Memory* memory) {
+  if (const int error = setting("memory-error", handle)) return error;
   memory->total = stand_in::kCapacity;
   memory->reserved = 0;
   memory->used = stand_in::board::total_on(device_of(handle));
   memory->free = memory->total - memory->used;
+  return 0;
+}
+
+// Only asked when the newer call has failed.
+int nvmlDeviceGetMemoryInfo(void* handle, void*) {
+  const int error = setting("memory-error", handle);
+  return error ? error : kNotSupported;
+}
+
+int nvmlDeviceGetUtilizationRates(void* handle, Utilization* utilization) {
+  *utilization = {unsigned(setting("utilization", handle)), 0};
+  return 0;
+}
+
+int nvmlDeviceGetPersistenceMode(void*, int* mode) {
+  *mode = 1;
   return 0;
 }
 
