@@ -10,7 +10,6 @@ services:
       # The parent, since Docker would make a missing folder root's, and no job could write to it.
       - /dev/shm:/host/shm:ro
     ports: ["127.0.0.1:14391:14391"]
-    hostname: ${HOSTNAME:-localhost} # the GPUs' hostname label
     read_only: true
     cap_drop: [ALL]
     restart: unless-stopped

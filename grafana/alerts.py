@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from queries import each, figure, gained, leak_rate, of_gpu
+from queries import JOB, each, figure, gained, idle_bytes, leak_rate, of_gpu, total_by
 
 _WHO = (
     "{{ $labels.job_name }}{{ with $labels.rank }} rank {{ . }}{{ end }} "
@@ -71,6 +71,31 @@ def build_rules() -> dict[str, Any]:
             "warning",
             f"{_WHO} emptied its cache {{{{ $value }}}} times in 10 minutes.",
             "Each retry stalls the GPU. Lower the peak, or try expandable segments.",
+        ),
+        _rule(
+            "IdleJob",
+            f"{total_by(JOB, idle_bytes('1h'))} > 2^30",
+            "5m",
+            "warning",
+            "{{ $labels.user }}'s {{ $labels.job_name }}{{ with $labels.job_id }} {{ . }}{{ end }} "
+            "holds {{ $value | humanize1024 }}B on GPUs that it is not using.",
+            "For an hour it has allocated nothing there, and no kernel was seen running.",
+        ),
+        _rule(
+            "GpuLost",
+            'max by (hostname, gpu, UUID) (memwatch_gpu_unreadable{reason="lost"})',
+            "2m",
+            "critical",
+            "GPU {{ $labels.gpu }} on {{ $labels.hostname }} is lost.",
+            "Look for an Xid in dmesg, then reset the GPU or reboot.",
+        ),
+        _rule(
+            "NvmlDown",
+            "memwatch_exporter_nvml_up == 0 and max_over_time(memwatch_exporter_nvml_up[1d]) == 1",
+            "10m",
+            "warning",
+            "The driver has stopped answering the memwatch exporter at {{ $labels.instance }}.",
+            "A faulty GPU can hang NVML, and a driver's upgrade can break it. Run nvidia-smi.",
         ),
         _rule(
             "ExporterDown",

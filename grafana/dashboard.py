@@ -3,7 +3,20 @@
 from grafana_foundation_sdk.builders import dashboard
 from grafana_foundation_sdk.models import dashboard as models
 from panels import DATASOURCE, About, curves, headline, ranking, stacked_bars, stacked_curves
-from queries import PROCESS, each, figure, gained, gpu_parts, leak_rate, of_gpu, series
+from queries import (
+    JOB,
+    PROCESS,
+    each,
+    figure,
+    gained,
+    gpu_parts,
+    idle_bytes,
+    leak_rate,
+    of_gpu,
+    series,
+    total_by,
+    unused_bytes,
+)
 
 _FILTERS = {
     "job": ("Job", "job_name"),
@@ -49,7 +62,7 @@ def build_dashboard() -> models.Dashboard:
         .refresh("30s")
         .tooltip(models.DashboardCursorSync.CROSSHAIR)
     )
-    for add in (_variables, _headlines, _over_time, _gpus, _profiles, _rankings):
+    for add in (_variables, _headlines, _over_time, _gpus, _profiles, _rankings, _waste):
         add(board)
     built = board.build()
     for number, panel in enumerate(built.panels or (), start=1):
@@ -76,14 +89,18 @@ def _variables(board: dashboard.Dashboard) -> None:
             .all_value("(?s:.*)")  # also a label that is empty, or has a newline
             .current(models.VariableOption(text="All", value="$__all"))
         )
-    windows = [models.VariableOption(w == "10m", w, w) for w in ("2m", "10m", "1h", "6h")]
-    board.with_variable(
-        dashboard.CustomVariable("window")
-        .label("Leak window")
-        .values(",".join(str(window.value) for window in windows))
-        .options(windows)
-        .current(windows[1])
-    )
+    for name, title, lengths in (
+        ("window", "Leak window", ("2m", "10m", "1h", "6h")),
+        ("waste_window", "Waste window", ("10m", "1h", "6h", "24h")),
+    ):
+        windows = [models.VariableOption(w == lengths[1], w, w) for w in lengths]
+        board.with_variable(
+            dashboard.CustomVariable(name)
+            .label(title)
+            .values(",".join(lengths))
+            .options(windows)
+            .current(windows[1])
+        )
 
 
 def _headlines(board: dashboard.Dashboard) -> None:
@@ -195,3 +212,41 @@ def _rankings(board: dashboard.Dashboard) -> None:
         when_empty="Needs MEMWATCH_MODULES=1",
     )
     board.with_panel(ranking(about, f"sort_desc(topk(10, {modules}))", "{{module}} {{phase}}"))
+
+
+def _waste(board: dashboard.Dashboard) -> None:
+    board.with_row(dashboard.Row("Waste"))
+    unused, idle = unused_bytes("$waste_window", _CHOSEN), idle_bytes("$waste_window", _CHOSEN)
+    on_gpus = f'{_CHOSEN}, UUID!=""'
+    reserved = f"sum({figure('reserved_bytes', on_gpus)})"
+    about = About(
+        "Waste over time",
+        "For all the chosen jobs. An idle job's cache counts as both never used and idle.",
+    )
+    totals = {"reserved": reserved, "never used": f"sum({unused})", "idle": f"sum({idle})"}
+    board.with_panel(curves(about, totals, 24))
+    for title, wasted, color, meaning, when_empty in (
+        (
+            "Held and never used",
+            unused,
+            "yellow",
+            "Reserved GPU memory above the most that each process needed in the waste window.",
+            "None",
+        ),
+        (
+            "Held while idle",
+            idle,
+            "red",
+            "Memory on GPUs where, all through the waste window, the job allocated nothing and no "
+            "kernel was seen running.",
+            "None, or NVML gives no utilization",
+        ),
+    ):
+        for noun, labels, legend in (
+            ("job", JOB, "{{job_name}} {{job_id}} ({{user}})"),
+            ("user", "user", "{{user}}"),
+        ):
+            description = f"{meaning} The 10 {noun}s with the most."
+            about = About(f"{title}, by {noun}", description, when_empty=when_empty)
+            largest = f"sort_desc(topk(10, {total_by(labels, wasted)} > 0))"
+            board.with_panel(ranking(about, largest, legend, color))

@@ -22,7 +22,8 @@ def generated_files() -> dict[str, str]:
     resource = {
         "apiVersion": "monitoring.coreos.com/v1",
         "kind": "PrometheusRule",
-        "metadata": {"name": "memwatch"},
+        # kube-prometheus-stack takes only rules that are labelled with its Helm release's name.
+        "metadata": {"name": "memwatch", "labels": {"release": "kube-prometheus-stack"}},
         "spec": rules,
     }
     dashboard = json.loads(JSONEncoder().encode(build_dashboard()))

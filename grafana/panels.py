@@ -1,5 +1,6 @@
 """The kinds of panel that the dashboard has, each in one style."""
 
+import re
 from typing import NamedTuple, TypeVar
 
 from grafana_foundation_sdk.builders import (
@@ -80,11 +81,14 @@ def headline(
 
 
 def ranking(about: About, expression: str, legend: str, color: str = "blue") -> bargauge.Panel:
+    # Without a display name, Grafana hides the name of a lone bar.
+    name = re.sub(r"{{(\w+)}}", r"${__field.labels.\1}", legend)
     return (
         _described(bargauge.Panel(), about, 12, 10)
         .with_target(_query(expression, legend).instant())
         .reduce_options(_last_value())
         .orientation(styles.VizOrientation.HORIZONTAL)
+        .display_name(name)
         .display_mode(styles.BarGaugeDisplayMode.BASIC)
         .name_placement(styles.BarGaugeNamePlacement.LEFT)
         .thresholds(_thresholds(color, {}))

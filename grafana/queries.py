@@ -1,6 +1,7 @@
 """The PromQL that the dashboard and the alerts share. `where` is a list of label matchers."""
 
 PROCESS = "job_name, job_id, rank, hostname, pid, process_uid, device, UUID"
+JOB = "job_name, job_id, user"
 
 
 def each(expression: str) -> str:
@@ -40,6 +41,39 @@ def leak_rate(window: str, offsets: list[str], where: str = "") -> str:
     return (
         f"(min without (window) ({tagged}) and {rises[-1]} and {figure('process_up', where)} == 1)"
     )
+
+
+def unused_bytes(window: str, where: str = "") -> str:
+    """What a process reserves on a GPU, above the most that it needed in the window.
+
+    A pool counts as needed, since a graph's replay uses its pool without allocating.
+    """
+    reserved = figure("reserved_bytes", ", ".join(filter(None, ['UUID!=""', where])))
+    needed = f"max_over_time({series('committed_bytes', where)}[{window}])"
+    needed = f"max by (process_uid, device) ({needed})"
+    return f"clamp_min({reserved} - on (process_uid, device) group_left () {needed}, 0)"
+
+
+def idle_bytes(window: str, where: str = "") -> str:
+    """What a process holds on a GPU where, all through the window, it allocated nothing and no
+    kernel ran. Either sign alone misleads: a graph's replay allocates nothing, and utilization is
+    only sampled.
+    """
+    # Unattributed bytes are left out where what torch reserves is not all on the GPU.
+    asleep = f"({of_gpu('used')} unless {of_gpu('unattributed')})"
+    reserved = f"({figure('reserved_bytes', where)} unless on (UUID) {asleep})"
+    held = f"({figure('driver_bytes', where)} or {reserved})"
+    allocations = series("allocations_total", where)
+    unchanged = f"({each(allocations)} == {each(f'{allocations} offset {window}')})"
+    utilization = series("gpu_utilization_ratio")
+    at_rest = f"(max by (UUID) (max_over_time({utilization}[{window}])) == 0)"
+    return f"({held} and {unchanged} and on (UUID) {at_rest} and on (UUID) {utilization})"
+
+
+def total_by(labels: str, expression: str) -> str:
+    """Adds up processes. The labels may include `user`, which only process_info has."""
+    users = f"group by (process_uid, device, user) ({series('process_info')})"
+    return f"sum by ({labels}) ({expression} * on (process_uid, device) group_left (user) {users})"
 
 
 def gpu_parts() -> dict[str, str]:

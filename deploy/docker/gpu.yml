@@ -3,6 +3,15 @@
 services:
   exporter:
     pid: host # to match the driver's PIDs with jobs
+    # Labels the GPUs with the host's name. Shells do not export HOSTNAME, and `uts: host` needs
+    # Compose 2.15.1.
+    entrypoint:
+      - sh
+      - -c
+      - NODE_NAME=$$(cat /host/hostname) exec memwatch serve --host 0.0.0.0 "$$@"
+      - sh
+    volumes:
+      - {type: bind, source: /etc/hostname, target: /host/hostname, read_only: true}
     deploy:
       resources:
         reservations:

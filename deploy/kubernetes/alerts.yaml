@@ -3,6 +3,8 @@ apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:
   name: memwatch
+  labels:
+    release: kube-prometheus-stack
 spec:
   groups:
   - name: memwatch
@@ -71,6 +73,39 @@ spec:
         summary: '{{ $labels.job_name }}{{ with $labels.rank }} rank {{ . }}{{ end }} on {{ $labels.hostname
           }} {{ $labels.device }} emptied its cache {{ $value }} times in 10 minutes.'
         description: Each retry stalls the GPU. Lower the peak, or try expandable segments.
+    - alert: MemwatchIdleJob
+      expr: sum by (job_name, job_id, user) (((max by (job_name, job_id, rank, hostname, pid, process_uid,
+        device, UUID) (memwatch_driver_bytes) or (max by (job_name, job_id, rank, hostname, pid, process_uid,
+        device, UUID) (memwatch_reserved_bytes) unless on (UUID) (max by (UUID) (memwatch_gpu_used_bytes)
+        unless max by (UUID) (memwatch_gpu_unattributed_bytes)))) and (max by (job_name, job_id, rank,
+        hostname, pid, process_uid, device, UUID) (memwatch_allocations_total) == max by (job_name, job_id,
+        rank, hostname, pid, process_uid, device, UUID) (memwatch_allocations_total offset 1h)) and on
+        (UUID) (max by (UUID) (max_over_time(memwatch_gpu_utilization_ratio[1h])) == 0) and on (UUID)
+        memwatch_gpu_utilization_ratio) * on (process_uid, device) group_left (user) group by (process_uid,
+        device, user) (memwatch_process_info)) > 2^30
+      for: 5m
+      labels:
+        severity: warning
+      annotations:
+        summary: '{{ $labels.user }}''s {{ $labels.job_name }}{{ with $labels.job_id }} {{ . }}{{ end
+          }} holds {{ $value | humanize1024 }}B on GPUs that it is not using.'
+        description: For an hour it has allocated nothing there, and no kernel was seen running.
+    - alert: MemwatchGpuLost
+      expr: max by (hostname, gpu, UUID) (memwatch_gpu_unreadable{reason="lost"})
+      for: 2m
+      labels:
+        severity: critical
+      annotations:
+        summary: GPU {{ $labels.gpu }} on {{ $labels.hostname }} is lost.
+        description: Look for an Xid in dmesg, then reset the GPU or reboot.
+    - alert: MemwatchNvmlDown
+      expr: memwatch_exporter_nvml_up == 0 and max_over_time(memwatch_exporter_nvml_up[1d]) == 1
+      for: 10m
+      labels:
+        severity: warning
+      annotations:
+        summary: The driver has stopped answering the memwatch exporter at {{ $labels.instance }}.
+        description: A faulty GPU can hang NVML, and a driver's upgrade can break it. Run nvidia-smi.
     - alert: MemwatchExporterDown
       expr: up{job=~".*memwatch.*"} == 0 or memwatch_exporter_folder_readable == 0
       for: 5m

@@ -38,6 +38,14 @@ spec:
         - name: exporter
           image: your-registry/memwatch-exporter:0.1.0 # from deploy/docker/exporter.Dockerfile
           args: [--dir, /run/memwatch]
+          env:
+            - name: NODE_NAME # the GPUs' hostname label
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
+            # Shows other pods' MIG instances. Without MIG, remove this and SYS_ADMIN together.
+            - name: NVIDIA_MIG_MONITOR_DEVICES
+              value: all
           ports:
             - name: memwatch
               containerPort: 14391
@@ -56,6 +64,9 @@ spec:
             allowPrivilegeEscalation: false
             capabilities:
               drop: [ALL]
+              # NVIDIA's runtime refuses NVIDIA_MIG_MONITOR_DEVICES unless this is in the bounding
+              # set. The exporter is not root, so it does not get the capability itself.
+              add: [SYS_ADMIN]
           volumeMounts:
             - name: records
               mountPath: /run/memwatch

@@ -174,3 +174,102 @@ tests:
             exp_annotations:
               summary: The memwatch exporter at d shows no jobs.
               description: *down
+
+  - name: an idle job fires once for all its ranks and exporters, until it works again
+    interval: 1m
+    input_series:
+      - &info
+        series: 'memwatch_process_info{process_uid="p", UUID="g", job_name="j", job_id="7", user="ada"}'
+        values: 1x120
+      - &holding
+        series: &held 'memwatch_reserved_bytes{process_uid="p", UUID="g", job_name="j", job_id="7"}'
+        values: 10737418240x120
+      - series: &allocations 'memwatch_allocations_total{process_uid="p", UUID="g", job_name="j", job_id="7"}'
+        values: 0+10x10 100x79 101x30
+      - &at_rest
+        series: &utilization 'memwatch_gpu_utilization_ratio{UUID="g"}'
+        values: 0x120
+      - {series: 'memwatch_reserved_bytes{instance="b", process_uid="p", UUID="g", job_name="j", job_id="7"}', values: 10737418240x120}
+      - {series: 'memwatch_process_info{instance="b", process_uid="p", UUID="g", job_name="j", job_id="7", user="ada"}', values: 1x120}
+      - {series: 'memwatch_gpu_used_bytes{UUID="g"}', values: 14e9x120}
+      - {series: 'memwatch_gpu_unattributed_bytes{UUID="g"}', values: 2e9x120}
+      # The driver's figure is known for this rank, and includes its context.
+      - {series: 'memwatch_process_info{process_uid="q", UUID="g", job_name="j", job_id="7", user="ada"}', values: 1x120}
+      - {series: 'memwatch_reserved_bytes{process_uid="q", UUID="g", job_name="j", job_id="7"}', values: 1073741824x120}
+      - {series: 'memwatch_driver_bytes{process_uid="q", UUID="g", job_name="j", job_id="7"}', values: 2147483648x120}
+      - {series: 'memwatch_allocations_total{process_uid="q", UUID="g", job_name="j", job_id="7"}', values: 0+10x10 100x79 101x30}
+    alert_rule_test:
+      - {alertname: MemwatchIdleJob, eval_time: 74m}
+      - alertname: MemwatchIdleJob
+        eval_time: 75m
+        exp_alerts:
+          - exp_labels: {severity: warning, job_name: j, job_id: "7", user: ada}
+            exp_annotations:
+              summary: ada's j 7 holds 12GiB on GPUs that it is not using.
+              description: For an hour it has allocated nothing there, and no kernel was seen running.
+      - {alertname: MemwatchIdleJob, eval_time: 91m}
+
+  - name: a server that only replays graphs, and seldom, is not idle
+    interval: 1m
+    input_series:
+      - *info
+      - *holding
+      - &no_allocations {series: *allocations, values: 100x120}
+      - {series: *utilization, values: 0x40 0.02 0x40 0.02 0x40}
+    promql_expr_test: [*never_fired]
+
+  - name: nor is a job whose kernels all fall between scrapes
+    interval: 1m
+    input_series: [*info, *holding, *at_rest, {series: *allocations, values: 1x40 2x40 3x40}]
+    promql_expr_test: [*never_fired]
+
+  - name: nor one whose GPU gives no utilization, or has stopped giving it
+    interval: 1m
+    input_series: [*info, *holding, *no_allocations, {series: *utilization, values: 0x30 stale}]
+    promql_expr_test: [*never_fired]
+
+  - name: a server whose pool is asleep is not charged what torch still counts
+    interval: 1m
+    input_series:
+      - *info
+      - *holding
+      - *at_rest
+      - *no_allocations
+      - {series: 'memwatch_gpu_used_bytes{UUID="g"}', values: 5e8x120}
+    promql_expr_test: [*never_fired]
+
+  - name: an idle job that holds little is no alarm
+    interval: 1m
+    input_series: [*info, *at_rest, *no_allocations, {series: *held, values: 5e8x120}]
+    promql_expr_test: [*never_fired]
+
+  - name: a lost GPU fires, and one that only has no figures, or is being reset, does not
+    interval: 1m
+    input_series:
+      - {series: 'memwatch_gpu_unreadable{hostname="h", gpu="3", UUID="g", reason="lost"}', values: 1x9}
+      - {series: 'memwatch_gpu_unreadable{hostname="h", gpu="4", reason="lost"}', values: _x4 1 1 stale}
+      - {series: 'memwatch_gpu_unreadable{hostname="gb10", gpu="0", reason="unsupported"}', values: 1x9}
+      - {series: 'memwatch_gpu_unreadable{hostname="mig", gpu="0", reason="denied"}', values: 1x9}
+    alert_rule_test:
+      - alertname: MemwatchGpuLost
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: critical, hostname: h, gpu: "3", UUID: g}
+            exp_annotations:
+              summary: GPU 3 on h is lost.
+              description: Look for an Xid in dmesg, then reset the GPU or reboot.
+
+  - name: a driver that stops answering fires, and a host that never had one does not
+    interval: 1m
+    input_series:
+      - {series: 'memwatch_exporter_nvml_up{instance="a"}', values: 1x5 0x20}
+      - {series: 'memwatch_exporter_nvml_up{instance="b"}', values: 0x25}
+      - {series: 'memwatch_exporter_nvml_up{instance="c"}', values: 1x17 0x7}
+    alert_rule_test:
+      - alertname: MemwatchNvmlDown
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations:
+              summary: The driver has stopped answering the memwatch exporter at a.
+              description: A faulty GPU can hang NVML, and a driver's upgrade can break it. Run nvidia-smi.

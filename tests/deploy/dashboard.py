@@ -6,9 +6,10 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 DASHBOARD = json.loads((ROOT / "grafana/dashboards/memwatch.json").read_text())
+PANELS = [panel for panel in DASHBOARD["panels"] if panel["type"] != "row"]
 QUERIES = {
     (panel["title"], target["legendFormat"]): target["expr"]
-    for panel in DASHBOARD["panels"]
+    for panel in PANELS
     for target in panel["targets"]
 }
 

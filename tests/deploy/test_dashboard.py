@@ -1,11 +1,12 @@
 import copy
 import json
+import re
 import subprocess
 from pathlib import Path
 
 import pytest
 
-from tests.deploy.dashboard import DASHBOARD, QUERIES, ROOT, filled_in
+from tests.deploy.dashboard import DASHBOARD, PANELS, QUERIES, ROOT, filled_in
 from tests.support import parse_metrics, promtool
 
 SCHEMA = Path(__file__).with_name("grafana_schema")
@@ -14,6 +15,8 @@ SCHEMA = Path(__file__).with_name("grafana_schema")
 def schema_errors(dashboard, folder):
     constants = [("Dashboard", dashboard)]
     for panel in dashboard["panels"]:
+        if panel["type"] == "row":
+            continue  # the dashboard's own type covers it
         constants += [("Panel", panel), (f'Options["{panel["type"]}"]', panel["options"])]
         if custom := panel["fieldConfig"]["defaults"].get("custom"):
             constants.append((f'Custom["{panel["type"]}"]', custom))
@@ -52,10 +55,18 @@ def test_the_schema_would_catch_a_wrong_value_or_key(tmp_path):
     assert "titel" in errors
 
 
-@pytest.mark.parametrize("panel", DASHBOARD["panels"], ids=lambda panel: panel["title"])
+@pytest.mark.parametrize("panel", PANELS, ids=lambda panel: panel["title"])
 def test_every_panel_has_a_unit_and_a_description(panel):
     assert panel["fieldConfig"]["defaults"]["unit"]
     assert panel["description"].endswith(".")
+
+
+def test_a_lone_bar_is_named_as_its_legend_would_name_it():
+    gauges = [panel for panel in PANELS if panel["type"] == "bargauge"]
+    names = [panel["fieldConfig"]["defaults"]["displayName"] for panel in gauges]
+    as_legends = [re.sub(r"\$\{__field\.labels\.(\w+)\}", r"{{\1}}", name) for name in names]
+    assert as_legends == [panel["targets"][0]["legendFormat"] for panel in gauges]
+    assert "rank ${__field.labels.rank}" in names[[p["title"] for p in gauges].index("Leaking")]
 
 
 def test_every_query_stays_readable_at_512_ranks(tmp_path):
@@ -68,11 +79,14 @@ def test_every_query_stays_readable_at_512_ranks(tmp_path):
             labels = gpu if "_gpu_" in name else process
             labels += f', module="layer{rank}"' * ("module" in name)
             labels += f', line="model.py:{rank}"' * ("_line_" in name)
+            labels += f', user="user{rank // 16}"' * name.endswith("_info")
             values = "1x6" if name.endswith("_up") else f"{rank}+1x6"
+            values = "0x6" if re.search("allocations|utilization|committed", name) else values
             series[f"{name}{{{labels}}}"] = values
+    windows = {"window": "2m", "waste_window": "2m"}
     cases = [
         {
-            "expr": f"count(count without (part) ({filled_in(query, window='2m')})) <= bool 16",
+            "expr": f"count(count without (part) ({filled_in(query, **windows)})) <= bool 16",
             "eval_time": "6m",
             "exp_samples": [{"labels": "{}", "value": 1}],
         }
@@ -107,6 +121,32 @@ def test_a_gpu_whose_pids_are_unknown_still_adds_up(tmp_path, idle):
         if title == "The chosen GPUs together"
     ]
     assert "SUCCESS" in check_queries(tmp_path, figures, cases)
+
+
+def test_memory_is_unused_only_above_all_that_the_window_needed(tmp_path):
+    series = {}
+    for user, uuid, reserved, committed in (
+        ("shrunk", "g", "100x20", "100x5 30x14"),
+        ("spiky", "g", "100x20", "10x14 90 10x4"),
+        ("graphs", "g", "100x20", "100x20"),
+        ("emptied", "g", "100x18 5x1", "100x18 5x1"),
+        ("ended", "g", "100x18 stale", "1x18 stale"),
+        ("cpu", "", "100x20", "1x20"),
+    ):
+        labels = f'process_uid="{user}", UUID="{uuid}"'
+        series[f"memwatch_reserved_bytes{{{labels}}}"] = reserved
+        series[f"memwatch_committed_bytes{{{labels}}}"] = committed
+        series[f'memwatch_process_info{{{labels}, user="{user}"}}'] = "1x20"
+    query = QUERIES["Held and never used, by user", "{{user}}"]
+    case = {
+        "expr": filled_in(query, waste_window="10m"),
+        "eval_time": "20m",
+        "exp_samples": [
+            {"labels": '{user="shrunk"}', "value": 70},
+            {"labels": '{user="spiky"}', "value": 10},
+        ],
+    }
+    assert "SUCCESS" in check_queries(tmp_path, series, [case])
 
 
 def test_the_alerts_fire_and_stay_quiet_as_their_cases_say():

@@ -9,9 +9,10 @@ from contextlib import suppress
 import pytest
 import yaml
 
+from memwatch._record.layout import Device
 from tests import stand_in
 from tests.deploy.dashboard import DASHBOARD, QUERIES, ROOT, filled_in
-from tests.support import MiB, eventually, free_port, start_server
+from tests.support import MiB, eventually, free_port, running, start_server
 
 
 class Prometheus:
@@ -28,7 +29,8 @@ class Prometheus:
         python.start(*files, *options, executable="prometheus")
 
     def ask(self, query, **chosen):
-        form = urllib.parse.urlencode({"query": filled_in(query, window="8s", **chosen)}).encode()
+        query = filled_in(query, window="8s", waste_window="3s", **chosen)
+        form = urllib.parse.urlencode({"query": query}).encode()
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with direct.open(f"http://{self._address}/api/v1/query", form, timeout=30) as response:
             result = json.load(response)["data"]["result"]
@@ -45,7 +47,8 @@ class Prometheus:
 
 
 @pytest.mark.stand_in
-def test_every_query_of_every_panel_returns_the_expected_data(python, tmp_path):
+def test_every_query_of_every_panel_returns_the_expected_data(python, tmp_path, records):
+    (tmp_path / "board/utilization-1").write_text("60")
     neighbour = "import torch; kept = torch.empty(125 << 20, device='cuda:0'); print(); input()"
     python.start_code(neighbour).stdout.readline()
     # Two exporters serve the same records, and nothing may count twice.
@@ -111,7 +114,6 @@ def test_every_query_of_every_panel_returns_the_expected_data(python, tmp_path):
     assert panel("Top lines", rank="0|2") == {"ranks.py ranks.py:14": 300}
     kinds = prometheus.ask(QUERIES["What each peak was made of", ""], rank="2")
     assert {labels["kind"]: mib for labels, mib in kinds} == {"activations": 300, "other": 200}
-    assert unchecked == {"What each peak was made of"}
 
     firing = {(m["alertname"], m["rank"]) for m, _ in prometheus.ask("ALERTS")}
     assert firing == {("MemwatchOutOfMemory", "2")}
@@ -126,3 +128,17 @@ def test_every_query_of_every_panel_returns_the_expected_data(python, tmp_path):
         "rank": {"0", "1", "2", "3"},
         "gpu": set(stand_in.UUIDS),
     }
+
+    # Ranks 0 and 2 are idle. Rank 3 allocates nothing either, but its GPU is busy.
+    user = prometheus.ask("memwatch_process_info")[0][0]["user"]
+    idle = 800 + 2 * context
+    assert panel("Held while idle, by job") == {f"ranks.py run7 ({user})": idle}
+    figures = {"reserved_bytes": 250 * MiB, "committed_bytes": 10 * MiB, "allocations": 2}
+    notebook = {"job_name": "notebook", "job_id": "9", "user": "ada", "rank": ""}
+    with running(records, {Device("cuda:0", stand_in.UUIDS[0]): figures}, **notebook):
+        eventually(lambda: panel("Held while idle, by user") == {user: idle, "ada": 250})
+        assert panel("Held and never used, by job", job="notebook") == {"notebook 9 (ada)": 240}
+        assert panel("Held and never used, by user")["ada"] == 240
+        totals = {"reserved": 250, "never used": 240, "idle": 250}
+        assert panel("Waste over time", job="notebook") == totals
+    assert unchecked == {"What each peak was made of"}
