@@ -5,13 +5,16 @@ import logging
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 
 import pytest
 import torch
 
 from memwatch._errors import MemwatchError, warn
 from memwatch._holders.finding import find_on_search_thread
+from memwatch._pytest import figures
+from memwatch._pytest.baseline import Environment, Peaks
+from memwatch._pytest.mapped_files import noting_mapped_files
 from memwatch._pytest.markers import Rule
 from memwatch._record.statistics import UNKNOWN
 from memwatch._runtime import counting, devices, profiling
@@ -20,6 +23,9 @@ from memwatch._shim.inspecting import Block
 from memwatch._shim.library import CPU
 from memwatch._sizes import format_size
 from memwatch._text import plural, printable
+
+# Takes a test's figures, its lines' places and its environment, and gives its failures.
+Judge = Callable[[Peaks, dict[str, str], Environment], list[str]]
 
 _HOLDERS = 8
 _HELD_BY_A_COMPILER = re.compile(r", held by torch\._(dynamo|functorch|inductor)\.")
@@ -37,18 +43,23 @@ def device_numbers(named: devices.DeviceLike) -> list[int]:
     for number in numbers or [devices.number_of("cuda")]:
         if counting.start(devices.kind_of(number)).read_snapshot(number)[0] == UNKNOWN:
             raise counting.allocator_replaced_error()
+    figures.cpu_model()
     return numbers
 
 
 class Measurement:
-    def __init__(self, rules: list[Rule]) -> None:
+    def __init__(self, rules: list[Rule], judge: Judge | None = None) -> None:
         self.rules = rules
+        self._judge = judge
+        self._judged = device_numbers(None) if judge else []
         self._rules = [(rule, device_numbers(rule.device)) for rule in rules]
-        self._numbers = sorted({n for _, own in self._rules for n in own} or device_numbers(None))
+        named = {n for _, own in self._rules for n in own}
+        self._numbers = sorted(named.union(self._judged) or device_numbers(None))
         self._shim = counting.library().inspecting
         self.warmup = max((rule.warmup for rule in rules), default=0)
         self.peaks: dict[str, int] = {}
         self.leaks: dict[str, int] = {}
+        self.mapped_files: dict[str, int] = {}
 
     @contextmanager
     def measuring(self, warm_up: Callable[[], object]) -> Iterator[None]:
@@ -66,12 +77,13 @@ class Measurement:
             warn(f"{cause} Memory tests run, but name no lines.")
         self._shim.start_tracking()
         try:
-            if any(not rule.is_about_leaks for rule in self.rules):
+            if self._judge or any(not rule.is_about_leaks for rule in self.rules):
                 for name in ("last_type", "last_value", "last_traceback", "last_exc"):
                     vars(sys).pop(name, None)  # an earlier failure's, which pytest is about to drop
                 gc.collect()  # freed in the test, older garbage would hide some of its peak
             self._shim.settle_trackers(restart_peaks=True)
-            yield
+            with noting_mapped_files(self.mapped_files) if CPU in self._numbers else nullcontext():
+                yield
         finally:
             self._shim.stop_tracking()
 
@@ -87,7 +99,7 @@ class Measurement:
         finally:
             self._shim.settle_trackers()
             self.peaks = {devices.name_of(n): self._shim.tracked_peak(n) for n in self._numbers}
-        failures = [
+        failures = self._judgement() + [
             failure
             for rule, numbers in self._rules
             for number in numbers
@@ -96,9 +108,16 @@ class Measurement:
         if failures:
             raise pytest.fail.Exception("\n\n".join(failures), pytrace=False)
 
+    def _judgement(self) -> list[str]:
+        if self._judge is None:
+            return []
+        if fault := next(filter(None, map(_fault_of, self._judged)), None):
+            return [fault]
+        return self._judge(*figures.read_peaks(self._judged), figures.environment_of(self._judged))
+
     def _check(self, rule: Rule, number: int, before: list[Block]) -> str | None:
-        if counting.library().read_snapshot(number)[0] == UNKNOWN:
-            return f"memwatch cannot measure this test. {counting.allocator_replaced_error()}"
+        if fault := _fault_of(number):
+            return fault
         if rule.is_about_leaks:
             return self._check_leaks(rule.allowed_bytes, number, before)
         device = devices.name_of(number)
@@ -159,6 +178,12 @@ class Measurement:
         if block.account and counting.tracing:
             parts.insert(0, "{} ({})".format(*counting.tracing.account_name(block.account)))
         return ", ".join(filter(None, parts)) or None
+
+
+def _fault_of(number: int) -> str | None:
+    if counting.library().read_snapshot(number)[0] == UNKNOWN:
+        return f"memwatch cannot measure this test. {counting.allocator_replaced_error()}"
+    return None
 
 
 def _listed(title: str, rows: list[tuple[int, str]]) -> str:

@@ -1,4 +1,4 @@
-"""pytest's hooks. They do nothing for a test that has no marker, unless --memwatch is given.
+"""pytest's hooks. They do nothing for a test that has no marker, unless an option is given.
 
 Every run of pytest in the environment loads this file, so it must load under any version.
 """
@@ -16,6 +16,7 @@ import pytest
 from memwatch._errors import MemwatchError
 from memwatch._pytest.markers import MARKERS, is_marked, rules_of, usage
 from memwatch._sizes import format_size
+from memwatch._text import plural
 
 if TYPE_CHECKING:
     from memwatch._pytest.measuring import Measurement
@@ -25,14 +26,33 @@ _MEASUREMENT = "_memwatch_measurement"
 _UNMEASURABLE = "memwatch_unmeasurable"
 _PEAK = "memwatch_peak_increase_bytes"
 _LEAKED = "memwatch_leaked_bytes"
+_MAPPED = "memwatch_uncounted_mapped_bytes"
+_REGRESSIONS = "memwatch-regressions"
 _SHOWN = 10
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.getgroup("memwatch").addoption(
+    group = parser.getgroup("memwatch")
+    group.addoption(
         "--memwatch",
         action="store_true",
         help="measure every test, list the highest peaks, and put the figures in the JUnit report",
+    )
+    group.addoption(
+        "--memwatch-save",
+        metavar="FILE",
+        help="write each test's peak to this baseline, and keep those of tests that do not run",
+    )
+    group.addoption(
+        "--memwatch-compare",
+        metavar="FILE",
+        help="fail a test whose peak has grown past the tolerance since this baseline",
+    )
+    group.addoption(
+        "--memwatch-tolerance",
+        metavar="PERCENT|SIZE",
+        default="5%",
+        help="how much a peak may grow, such as 10%% or 2MiB (default: 5%%)",
     )
     parser.addini(
         _UNMEASURABLE, "error or skip a marked test that cannot be measured", default="error"
@@ -44,13 +64,30 @@ def pytest_configure(config: pytest.Config) -> None:
         config.addinivalue_line("markers", f"{usage(name)}: {marker.__doc__}")
     if (choice := config.getini(_UNMEASURABLE)).strip().lower() not in ("error", "skip"):
         raise pytest.UsageError(f"{_UNMEASURABLE} must be error or skip, not {choice!r}.")
+    if (config.option.memwatch_save, config.option.memwatch_compare) != (None, None):
+        try:
+            _check_pluggy()
+            from memwatch._pytest.regressions import Regressions
+
+            config.pluginmanager.register(Regressions(config), _REGRESSIONS)
+        except MemwatchError as error:
+            raise pytest.UsageError(f"memwatch: {error}") from None
+
+
+def _check_pluggy() -> None:
+    if not _IS_NEW_ENOUGH:
+        raise MemwatchError("It needs pluggy 1.2 or newer. Upgrade pytest.")
+
+
+def _measures_all(config: pytest.Config) -> bool:
+    return bool(config.option.memwatch) or config.pluginmanager.has_plugin(_REGRESSIONS)
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:
     """Counting starts before any fixture, so that no figure depends on the order of the tests."""
     if session.config.option.collectonly:
         return
-    if session.config.option.memwatch or any(map(is_marked, session.items)):
+    if _measures_all(session.config) or any(map(is_marked, session.items)):
         with suppress(MemwatchError, ImportError):  # each test will say so
             from memwatch._pytest.measuring import device_numbers
 
@@ -64,7 +101,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 
 def _prepare(item: pytest.Item) -> None:
     """Runs at setup, and again at the call, since a fixture may have added a marker."""
-    if not (is_marked(item) or item.config.option.memwatch):
+    if not (is_marked(item) or _measures_all(item.config)):
         return
     try:
         rules = rules_of(item)
@@ -72,20 +109,21 @@ def _prepare(item: pytest.Item) -> None:
         raise pytest.fail.Exception(str(error), pytrace=False) from None
     if _MEASUREMENT in vars(item) and vars(item)[_MEASUREMENT].rules == rules:
         return
+    regressions = item.config.pluginmanager.get_plugin(_REGRESSIONS)
+    judge = functools.partial(regressions.judge, item) if regressions else None
     try:
-        if not _IS_NEW_ENOUGH:
-            raise MemwatchError("It needs pluggy 1.2 or newer. Upgrade pytest.")
+        _check_pluggy()
         from memwatch._pytest.measuring import Measurement
 
-        vars(item)[_MEASUREMENT] = Measurement(rules)
+        vars(item)[_MEASUREMENT] = Measurement(rules, judge)
     except (MemwatchError, ImportError) as error:
         cause = f"memwatch cannot measure this test. {error}"
-        if rules and item.config.getini(_UNMEASURABLE).strip().lower() == "skip":
+        may_skip = item.config.getini(_UNMEASURABLE).strip().lower() == "skip"
+        if rules and may_skip:
             pytest.skip(cause)
-        if rules:
-            raise pytest.fail.Exception(
-                f"{cause} {_UNMEASURABLE} = skip skips it.", False
-            ) from None
+        if rules or (judge and not may_skip):
+            cure = f"{_UNMEASURABLE} = skip {'skips it' if rules else 'runs it unmeasured'}."
+            raise pytest.fail.Exception(f"{cause} {cure}", False) from None
         item.user_properties.append(("memwatch_error", str(error)))
 
 
@@ -101,6 +139,8 @@ def _measure_call(item: pytest.Item) -> Generator[None, None, None]:
         with measurement.measuring(warm_up=item.runtest):
             return (yield)
     finally:
+        if mapped_bytes := sum(measurement.mapped_files.values()):
+            item.user_properties.append((_MAPPED, mapped_bytes))
         if item.config.option.memwatch:
             for name, by_device in ((_PEAK, measurement.peaks), (_LEAKED, measurement.leaks)):
                 item.user_properties += [(f"{name}[{d}]", size) for d, size in by_device.items()]
@@ -137,18 +177,29 @@ def _measure_method(item: Any, measurement: Measurement) -> None:
 
 def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
     """From the reports, which is all that reaches xdist's first process."""
-    if not config.option.memwatch:
-        return
-    peaks, errors = [], set()
+    peaks, mapped, errors = [], {}, set()
     for reports in terminalreporter.stats.values():
         for report in (each for each in reports if getattr(each, "when", None) == "call"):
-            for name, value in report.user_properties:
-                if name.startswith(_PEAK) and value > 0:
+            for name, value in getattr(report, "user_properties", ()):
+                if str(name).startswith(_PEAK) and value > 0:
                     peaks.append((value, name.removeprefix(_PEAK).strip("[]"), report.nodeid))
+                elif name == _MAPPED:
+                    mapped[report.nodeid] = value, "cpu", report.nodeid
                 elif name == "memwatch_error":
                     errors.add(value)
-    terminalreporter.section("memwatch: highest peaks above the starting level")
-    for size_bytes, device, test in sorted(peaks, key=lambda peak: -peak[0])[:_SHOWN]:
+    if config.option.memwatch or errors:
+        _list_largest(terminalreporter, "highest peaks above the starting level", peaks)
+        for line in errors or ([] if peaks else ["No test allocated a tensor."]):
+            terminalreporter.line(f"Nothing was measured. {line}" if errors else line)
+    if mapped:
+        _list_largest(terminalreporter, "mapped files, which are not counted", [*mapped.values()])
+        terminalreporter.line(
+            f"No limit or baseline covers what {plural(len(mapped), 'test')} mapped. To count "
+            "such weights, clone() them or load them without mmap."
+        )
+
+
+def _list_largest(terminalreporter: Any, title: str, rows: list[tuple[int, str, str]]) -> None:
+    terminalreporter.section(f"memwatch: {title}")
+    for size_bytes, device, test in sorted(rows, key=lambda row: -row[0])[:_SHOWN]:
         terminalreporter.line(f"{format_size(size_bytes):>11}  {device:<6}  {test}")
-    for line in errors or ([] if peaks else ["No test allocated a tensor."]):
-        terminalreporter.line(f"Nothing was measured. {line}" if errors else line)

@@ -1,0 +1,116 @@
+"""Judges a test's peaks by its baseline."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from memwatch._pytest.baseline import Baseline, Environment, Peak, Peaks
+from memwatch._sizes import format_size, parse_size
+from memwatch._text import printable
+
+# A share of a tiny peak is less than a scalar or a generator's state that torch makes on first use.
+_LEAST_BYTES = 16 << 10
+_NOTHING = Peak(0)
+
+
+class Tolerance(NamedTuple):
+    text: str
+    share: float
+    size_bytes: int
+
+    @classmethod
+    def parse(cls, text: str) -> "Tolerance":
+        if percent := re.fullmatch(r"\s*([0-9]*\.?[0-9]+)\s*%\s*", text):
+            return cls(f"{percent[1]}%", float(percent[1]) / 100, _LEAST_BYTES)
+        size_bytes = parse_size(text)
+        return cls(format_size(size_bytes), 0, size_bytes)
+
+    def allowed_bytes(self, peak_bytes: int) -> float:
+        return max(self.share * peak_bytes, self.size_bytes)
+
+
+class Change(NamedTuple):
+    """Of one test on one device, past the tolerance."""
+
+    device: str
+    before: Peak
+    now: Peak
+    # Tests that in the baseline filled a cache that this one has filled, if that explains it.
+    in_place_of: list[str]
+
+    @property
+    def growth_bytes(self) -> int:
+        return self.now.peak_bytes - self.before.peak_bytes
+
+    @property
+    def is_regression(self) -> bool:
+        return self.growth_bytes > 0 and not self.in_place_of
+
+    def __str__(self) -> str:
+        return f"from {format_size(self.before.peak_bytes)} to {format_size(self.now.peak_bytes)}"
+
+
+class Comparison:
+    def __init__(self, baseline: Baseline, tolerance: Tolerance) -> None:
+        self.baseline, self.tolerance = baseline, tolerance
+
+    def changes(self, test: str, peaks: Peaks, environment: Environment) -> Iterator[Change]:
+        """On the devices that both runs have measured. A new test has none."""
+        if (earlier := self.baseline.tests.get(test)) is None:
+            return
+        for device in sorted(environment.devices.keys() & self.baseline.environment.devices):
+            before, now = earlier.get(device, _NOTHING), peaks.get(device, _NOTHING)
+            growth_bytes = now.peak_bytes - before.peak_bytes
+            allowed_bytes = self.tolerance.allowed_bytes(before.peak_bytes)
+            if abs(growth_bytes) > allowed_bytes:
+                fillers = self._cache_fillers(device, before, now)
+                is_explained = growth_bytes <= allowed_bytes + sum(fillers.values())
+                yield Change(device, before, now, sorted(fillers) if is_explained else [])
+
+    def _cache_fillers(self, device: str, before: Peak, now: Peak) -> dict[str, int]:
+        """Whichever test runs first fills a cache, such as functools.cache's, and pays for it.
+
+        The sign is that this test newly keeps just as many bytes, from the same line, as another
+        did in the baseline. That one's peak is then the most that the filling can have cost.
+        """
+        fillers = {}
+        for line in (now.kept or {}).items() - (before.kept or {}).items():
+            others = (
+                (peaks[device].peak_bytes, test)
+                for test, peaks in self.baseline.tests.items()
+                if line in (peaks.get(device, _NOTHING).kept or {}).items()
+            )
+            if least := min(others, default=None):
+                fillers[least[1]] = least[0]
+        return fillers
+
+    def failure(self, change: Change, places: Mapping[str, str], environment: Environment) -> str:
+        """`places` gives a line's name with its present number."""
+        before, now = change.before.lines or {}, change.now.lines or {}
+        rows = []
+        for line in sorted(before.keys() | now.keys()):
+            if line not in before:
+                note = "not listed in the baseline"
+            elif line not in now:
+                note = "no longer listed"
+            else:
+                note = f"was {format_size(before[line])}"
+            if growth_bytes := now.get(line, 0) - before.get(line, 0):
+                rows.append((growth_bytes, printable(f"{places.get(line, line)}  ({note})")))
+        rows.sort(key=lambda row: -row[0])
+        return "\n".join(
+            [
+                f"--memwatch-compare: the peak on {change.device} grew {change}, which is past the "
+                f"tolerance of {self.tolerance.text}. At the peak:",
+                *(f"{format_size(size, signed=True):>12}  {text}" for size, text in rows),
+                *self.caveats(environment),
+                "If that is intended, run pytest with --memwatch-save, and commit the file.",
+            ]
+        )
+
+    def caveats(self, environment: Environment) -> Iterator[str]:
+        earlier = self.baseline.environment
+        if not earlier.matches(environment):
+            yield f"The baseline is from {earlier}, but this is {environment}. Peaks may differ."
+        if unknown := sorted(environment.devices.keys() - earlier.devices):
+            yield f"Nothing was compared on {', '.join(unknown)}."

@@ -1,0 +1,164 @@
+"""The hooks of --memwatch-save and --memwatch-compare. They are loaded only with those options.
+
+Under xdist, a worker judges its own tests and puts their figures in their reports. The first
+process, which imports no torch, lists the changes and writes the file.
+"""
+
+from collections.abc import Generator, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from memwatch._errors import MemwatchError
+from memwatch._pytest import baseline
+from memwatch._pytest.baseline import Baseline, Environment, Peaks
+from memwatch._pytest.collected import Collected
+from memwatch._pytest.comparing import Comparison, Tolerance
+from memwatch._text import plural, printable
+
+_RESULT = "memwatch_result"  # of an item, then of its report: a baseline of that one test
+_NAME = "memwatch_name"
+_REMOVED = "memwatch_removed"
+_SHOWN = 10
+
+
+class Regressions:
+    def __init__(self, config: pytest.Config) -> None:
+        """Raises MemwatchError for a bad option or file, before any test has run."""
+        self._config = config
+        try:
+            tolerance = Tolerance.parse(config.option.memwatch_tolerance)
+        except ValueError:
+            raise MemwatchError(
+                "--memwatch-tolerance must be a percentage such as 5%, or a size such as 2MiB, "
+                f"not {config.option.memwatch_tolerance!r}."
+            ) from None
+        compared = self._path(config.option.memwatch_compare)
+        self._comparison = Comparison(baseline.read(compared), tolerance) if compared else None
+        self._saved_path = path = self._path(config.option.memwatch_save)
+        is_there = path and path.exists() and path.stat().st_size
+        self._replaced = baseline.read(path) if path and is_there else None
+        self._collected = Collected(config)
+        config.pluginmanager.register(self._collected)
+
+        self._environment: Environment | None = None
+        self._measured: dict[str, Peaks] = {}
+        self._started: set[str] = set()
+        self._removed: set[str] = set()
+        self._saving: list[str] = []
+
+    def _path(self, option: str | None) -> Path | None:
+        if option is not None and not option.strip():
+            raise MemwatchError("--memwatch-save and --memwatch-compare need a file's name.")
+        return self._config.invocation_params.dir / Path(option).expanduser() if option else None
+
+    def judge(
+        self, item: pytest.Item, peaks: Peaks, places: Mapping[str, str], environment: Environment
+    ) -> list[str]:
+        """Takes the figures of a test that has run to its end, and gives its failures."""
+        test = self._collected.name_of(item)
+        vars(item)[_RESULT] = baseline.encode(Baseline(environment, {test: peaks}))
+        if self._comparison is None:
+            return []
+        changes = self._comparison.changes(test, peaks, environment)
+        return [
+            self._comparison.failure(c, places, environment) for c in changes if c.is_regression
+        ]
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        vars(report)[_NAME] = self._collected.name_of(item)
+        if _RESULT in vars(item):
+            vars(report)[_RESULT] = vars(item).pop(_RESULT)
+        return report
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._started.add(vars(report).get(_NAME, report.nodeid))
+        if _RESULT in vars(report):
+            result = baseline.decode(vars(report)[_RESULT])
+            self._measured |= result.tests
+            self._environment = (self._environment or result.environment).completed_from(
+                result.environment
+            )
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        self._removed.update(getattr(node, "workeroutput", {}).get(_REMOVED, ()))
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        for each in (self._replaced, self._comparison and self._comparison.baseline):
+            self._removed.update(filter(self._collected.is_removed, each.tests if each else ()))
+        if hasattr(self._config, "workeroutput"):
+            self._config.workeroutput[_REMOVED] = sorted(self._removed)
+        elif self._saved_path and self._environment:
+            try:
+                self._saving = list(self._save(self._saved_path, self._environment))
+            except MemwatchError as error:
+                self._saving = [f"Nothing was saved. {error}"]
+                session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
+
+    def _save(self, path: Path, environment: Environment) -> Iterator[str]:
+        earlier = self._replaced or Baseline(environment, {})
+        others = earlier.tests.keys() - self._measured.keys() - self._removed
+        if earlier.environment.matches(environment):
+            environment = environment.completed_from(earlier.environment)
+        elif left_out := others - self._started:
+            raise MemwatchError(
+                f"{path} is from {earlier.environment}, but this is {environment}, and the run "
+                f"left out {plural(len(left_out), 'test')} of it. Run them all, or name a new file."
+            )
+        else:
+            others = set()
+        tests = {test: earlier.tests[test] for test in others} | self._measured
+        baseline.write(path, Baseline(environment, tests))
+        yield f"Saved {plural(len(self._measured), 'test')} to {path}."
+        if others:
+            yield f"Kept the figures of {plural(len(others), 'test')} that this run did not measure."
+        if dropped := earlier.tests.keys() - tests.keys():
+            yield from self._listed("Dropped", sorted(dropped))
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self._config.option.collectonly:
+            return
+        terminalreporter.section("memwatch: baseline")
+        lines = self._saving if self._environment else ["No test was measured."]
+        if self._comparison and self._environment:
+            lines = [*self._changes(self._comparison, self._environment), *lines]
+        for line in lines:
+            terminalreporter.line(printable(line))
+
+    def _changes(self, comparison: Comparison, environment: Environment) -> Iterator[str]:
+        known = comparison.baseline.tests.keys()
+        yield (
+            f"Compared {plural(len(self._measured.keys() & known), 'test')} of the baseline's "
+            f"{len(known):,}, with a tolerance of {comparison.tolerance.text}."
+        )
+        yield from comparison.caveats(environment)
+        changes = [
+            (change, f"{test} on {change.device}, {change}")
+            for test, peaks in sorted(self._measured.items())
+            for change in comparison.changes(test, peaks, environment)
+        ]
+        changes.sort(key=lambda each: -abs(each[0].growth_bytes))
+        yield from self._listed("Grew", [text for c, text in changes if c.is_regression])
+        yield from self._listed("Improved", [text for c, text in changes if c.growth_bytes < 0])
+        yield from self._listed(
+            "Filled a cache",
+            [
+                f"{text}, in place of {', '.join(change.in_place_of)}"
+                for change, text in changes
+                if change.growth_bytes > 0 and change.in_place_of
+            ],
+        )
+        yield from self._listed("New", sorted(self._measured.keys() - known))
+        yield from self._listed("Removed", sorted(self._removed & known))
+
+    def _listed(self, title: str, rows: list[str]) -> Iterator[str]:
+        shown = rows if self._config.option.verbose > 0 else rows[:_SHOWN]
+        yield from (f"{title}: {row}" for row in shown)
+        if rest := len(rows) - len(shown):
+            yield f"{title}: {rest:,} more, which -v lists."
