@@ -32,10 +32,16 @@ def format_duration(seconds: float) -> str:
     return f"{seconds:.0f} s"
 
 
-def sparkline(values: Sequence[int], width: int) -> str:
-    """From zero, and each bar is the highest of the values that it stands for."""
+def format_age(seconds: float) -> str:
+    """For a narrow column: 45s, 12m, 3h or 9d."""
+    number, unit = format_duration(seconds).split()
+    return number + unit[0]
+
+
+def sparkline(values: Sequence[int], width: int, top: int = 0) -> str:
+    """From zero to `top` or the highest value. Each bar is the highest that it stands for."""
     width = min(width, len(values))
     edges = [len(values) * index // width for index in range(width + 1)] if width else []
     highs = [max(values[start:end]) for start, end in pairwise(edges)]
-    top = max([1, *highs])
+    top = max([1, top, *highs])
     return "".join(_BARS[max(0, high) * (len(_BARS) - 1) // top] for high in highs)

@@ -14,6 +14,21 @@ FOLDERS_OPTION = click.option(
     type=click.Path(exists=True, file_okay=False, path_type=Path),
     help="A folder to read; it can be repeated.  [default: MEMWATCH_DIR and MEMWATCH_REPORT_DIR]",
 )
+JOBS_OPTION = click.option(
+    "--job",
+    "jobs",
+    multiple=True,
+    metavar="NAME",
+    help="Only the job with this name or id, or this Ray actor; it can be repeated.",
+)
+PIDS_OPTION = click.option(
+    "--pid",
+    "pids",
+    multiple=True,
+    type=click.IntRange(min=1),
+    metavar="PID",
+    help="Only this process, by the host's PID or its container's; it can be repeated.",
+)
 
 
 def folders_or_default(folders: tuple[Path, ...]) -> list[Path]:
@@ -23,6 +38,14 @@ def folders_or_default(folders: tuple[Path, ...]) -> list[Path]:
 
 @click.command()
 @FOLDERS_OPTION
+@JOBS_OPTION
+@PIDS_OPTION
+@click.option(
+    "--limit",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="Show this many processes in full: the worst and the newest.  [default: 40]",
+)
 @click.option("--json", "wants_json", is_flag=True, help="Print JSON in place of text.")
 @click.option(
     "--html",
@@ -30,20 +53,35 @@ def folders_or_default(folders: tuple[Path, ...]) -> list[Path]:
     type=click.Path(dir_okay=False, path_type=Path),
     help="Write one self-contained page to this file.",
 )
-def report(folders: tuple[Path, ...], wants_json: bool, page: Path | None) -> None:
-    """Show live and ended processes, their peaks, leaks and OOMs, the worst first."""
+def report(
+    folders: tuple[Path, ...],
+    jobs: tuple[str, ...],
+    pids: tuple[int, ...],
+    limit: int | None,
+    wants_json: bool,
+    page: Path | None,
+) -> None:
+    """Show live and ended jobs, their ranks, peaks, leaks and OOMs, the worst first."""
     from memwatch._host.nvml import Nvml
-    from memwatch._report.data import as_json
+    from memwatch._report.data import json_pieces
+    from memwatch._report.finding import Selection
     from memwatch._report.page import write_page
-    from memwatch._report.survey import survey
+    from memwatch._report.survey import DEFAULT_LIMIT, survey
     from memwatch._report.text import as_text
 
     make_console()
-    found = survey(folders_or_default(folders), Nvml())
+    found = survey(
+        folders_or_default(folders),
+        Nvml(),
+        selection=Selection(jobs, pids),
+        limit=limit or DEFAULT_LIMIT,
+    )
     if page:
         write_page(found, page)
         click.echo(f"Wrote {click.format_filename(page)}", err=wants_json)
     if wants_json:
-        click.echo(as_json(found))
+        for piece in json_pieces(found):
+            click.echo(piece, nl=False)
+        click.echo()
     elif not page:
         click.echo(as_text(found))

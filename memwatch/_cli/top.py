@@ -1,11 +1,13 @@
 """`memwatch top`."""
 
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
 
 import click
 
+from memwatch._cli.report import JOBS_OPTION, PIDS_OPTION
 from memwatch._cli.serve import FOLDER_OPTION
 from memwatch._cli.terminal import make_console
 from memwatch._settings import current_settings
@@ -15,13 +17,16 @@ _SHOW_ENDED_SECONDS = 60
 
 @click.command()
 @FOLDER_OPTION
-def top(folder: Path | None) -> None:
+@JOBS_OPTION
+@PIDS_OPTION
+def top(folder: Path | None, jobs: tuple[str, ...], pids: tuple[int, ...]) -> None:
     """Show each GPU and watched process on this host, live. When piped, it prints once."""
     from rich.console import Group, RenderableType
     from rich.live import Live
     from rich.text import Text
 
     from memwatch._host.nvml import Nvml
+    from memwatch._report.finding import Selection
     from memwatch._report.survey import survey
     from memwatch._report.table import as_table
 
@@ -29,7 +34,14 @@ def top(folder: Path | None) -> None:
 
     def table(height: int | None) -> RenderableType:
         since = time.time() - _SHOW_ENDED_SECONDS
-        found = survey([folder or settings.record_dir], nvml, since, with_profiles=False)
+        found = survey(
+            [folder or settings.record_dir],
+            nvml,
+            since,
+            with_profiles=False,
+            selection=Selection(jobs, pids),
+            limit=height or sys.maxsize,
+        )
         return as_table(found, console.width, height)
 
     if not console.is_terminal or console.is_dumb_terminal:

@@ -2,17 +2,36 @@
 
 import os
 import re
+import time
 from pathlib import Path
 
 _FIRST_PID_NAMESPACE = 0xEFFFFFFC  # the kernel fixes this number
+_PF_EXITING = 4
+
+
+def _stat_field(pid: int | str, number: int) -> int:
+    """By its number in proc_pid_stat(5), or 0 if it cannot be known."""
+    try:
+        return int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[number - 3])
+    except (OSError, ValueError, IndexError):
+        return 0
 
 
 def start_ticks(pid: int | str = "self") -> int:
     """When the process started, in clock ticks since boot, or 0 if that cannot be known."""
-    try:
-        return int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19])
-    except (OSError, ValueError, IndexError):
-        return 0
+    return _stat_field(pid, 22)
+
+
+def started_unix_seconds(ticks: int) -> int:
+    """For a process of this host since it last booted; 0 for an unknown start."""
+    age_seconds = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
+    return int(time.time() - age_seconds) if ticks else 0
+
+
+def is_running(pid: int, ticks: int) -> bool:
+    """False once it has begun to exit, which for one with a GPU can take seconds."""
+    flags = _stat_field(pid, 9)
+    return ticks > 0 and start_ticks(pid) == ticks and not flags & _PF_EXITING
 
 
 def identify(pid: int) -> tuple[int, int] | None:

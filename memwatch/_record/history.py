@@ -2,6 +2,8 @@
 
 import struct
 import zlib
+from bisect import bisect_right
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from memwatch._record.statistics import UNKNOWN
@@ -11,6 +13,10 @@ _SAMPLE = struct.Struct("<II4q")  # checksum, time, values
 _SECONDS = 900
 _MINUTES = 1500
 SERIES_BYTES = _SAMPLE.size * (_SECONDS + _MINUTES)
+_RINGS = list(range(_SECONDS)), list(range(_SECONDS, _SECONDS + _MINUTES))
+# One column of a whole series each.
+_TIMES = struct.Struct("<" + "4xI32x" * (_SECONDS + _MINUTES))
+_FLOORS = struct.Struct("<" + "8xq24x" * (_SECONDS + _MINUTES))
 
 
 class DeviceSample(NamedTuple):
@@ -29,27 +35,64 @@ class HostSample(NamedTuple):
     cgroup_limit_bytes: int | None
 
 
-def decode_device(data: bytes) -> list[DeviceSample]:
-    return [DeviceSample._make(row) for row in _decode(data) if None not in row[:4]]
+class Floors(NamedTuple):
+    """A device's lowest allocated bytes, as columns, the oldest first."""
+
+    unix_seconds: Sequence[int]
+    allocated_bytes: Sequence[int]
 
 
-def decode_host(data: bytes) -> list[HostSample]:
-    return [HostSample._make(row) for row in _decode(data)]
+def decode_device(data: bytes, last: int | None = None) -> list[DeviceSample]:
+    return [DeviceSample._make(row) for row in _decode(data, last) if None not in row[:4]]
 
 
-def _decode(data: bytes) -> list[tuple[int | None, ...]]:
-    """The oldest first: the minutes for as far back as there are no seconds, then the seconds."""
-    split = _SECONDS * _SAMPLE.size
-    seconds, minutes = _ring(data[:split]), _ring(data[split:SERIES_BYTES])
-    older = [row for row in minutes if not seconds or row[0] + 60 <= seconds[0][0]]
-    return [tuple(None if value <= UNKNOWN else value for value in row) for row in older + seconds]
+def decode_host(data: bytes, last: int | None = None) -> list[HostSample]:
+    return [HostSample._make(row) for row in _decode(data, last)]
 
 
-def _ring(data: bytes) -> list[tuple[int, ...]]:
-    """A sample that is unwritten, or is being written, has the wrong checksum."""
-    whole = data[: len(data) - len(data) % _SAMPLE.size]
-    return sorted(
-        row[1:]
-        for row in _SAMPLE.iter_unpack(whole)
-        if row[1] and row[0] == zlib.crc32(_SAMPLE.pack(*row)[4:])
+def skim_floors(data: bytes) -> Floors:
+    """Far faster than decoding, since it verifies no checksum. For choosing what to decode."""
+    data = _padded(data)
+    times, floors = _TIMES.unpack(data), _FLOORS.unpack(data)
+    places = _in_order(times)
+    return Floors([times[place] for place in places], [floors[place] for place in places])
+
+
+def _padded(data: bytes) -> bytes:
+    return data[:SERIES_BYTES].ljust(SERIES_BYTES, b"\0")
+
+
+def _in_order(times: Sequence[int]) -> list[int]:
+    """The places of the minutes for as far back as there are no seconds, then of the seconds.
+
+    A time of 0 marks a sample that is to be left out.
+    """
+    time_at = times.__getitem__
+    seconds, minutes = (
+        ring[bisect_right(ring, 0, key=time_at) :]
+        for ring in (sorted(places, key=time_at) for places in _RINGS)
     )
+    if seconds:
+        del minutes[bisect_right(minutes, times[seconds[0]] - 60, key=time_at) :]
+    return minutes + seconds
+
+
+def _decode(data: bytes, last: int | None) -> list[tuple[int | None, ...]]:
+    """With `last`, of only so many of the newest samples."""
+    data = _padded(data)
+    times = _TIMES.unpack(data)
+    if last is None:
+        places = _in_order([time and time * _is_whole(data, n) for n, time in enumerate(times)])
+    else:
+        places = [place for place in _in_order(times)[-last:] if _is_whole(data, place)]
+    rows = (_SAMPLE.unpack_from(data, place * _SAMPLE.size)[1:] for place in places)
+    return [
+        row if min(row) > UNKNOWN else tuple(None if each <= UNKNOWN else each for each in row)
+        for row in rows
+    ]
+
+
+def _is_whole(data: bytes, place: int) -> bool:
+    """A sample that is being written has the wrong checksum."""
+    sample = data[place * _SAMPLE.size : (place + 1) * _SAMPLE.size]
+    return zlib.crc32(sample[4:]) == int.from_bytes(sample[:4], "little")

@@ -57,11 +57,22 @@ class Process:
     torch_version: str
     # In clock ticks since boot, or 0. With the PID, it finds the process from another namespace.
     start_ticks: int = 0
+    # These too are 0 or empty where they are not known, as in the records of earlier releases.
+    started_unix_seconds: int = 0
+    parent_pid: int = 0
+    parent_start_ticks: int = 0
+    rendezvous: str = ""  # the same for ranks that were started together
+    actor: str = ""  # a Ray actor's name, or else its class's
+
+    @property
+    def name(self) -> str:
+        is_plain = self.actor in ("", self.job_name)
+        return self.job_name if is_plain else f"{self.job_name}/{self.actor}"
 
     def describe(self) -> str:
         rank = f" rank {self.rank}" if self.rank else ""
         job_id = f" [{self.job_id}]" if self.job_id else ""
-        return printable(f"{self.job_name}{job_id}{rank} on {self.hostname}, pid {self.pid}")
+        return printable(f"{self.name}{job_id}{rank} on {self.hostname}, pid {self.pid}")
 
 
 @dataclass(frozen=True)

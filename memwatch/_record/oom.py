@@ -4,6 +4,7 @@ import json
 import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from memwatch._record.layout import BadRecordError, Device, Process
 from memwatch._record.reader import open_plain_file
@@ -38,11 +39,20 @@ class Holding:
 
 
 @dataclass(frozen=True)
-class OomReport:
+class Heading:
+    """Which OOM a report is about."""
+
     process: Process
     device: Device
     unix_seconds: int
     number: int  # among the device's OOMs in this process, from 1
+
+
+_Part = TypeVar("_Part", bound=Heading)
+
+
+@dataclass(frozen=True)
+class OomReport(Heading):
     requested_bytes: int
     capacity_bytes: int
     limit_bytes: int | None
@@ -77,9 +87,20 @@ def encode(report: OomReport) -> bytes:
     return json.dumps({"format": "memwatch-oom", "version": VERSION, **asdict(report)}).encode()
 
 
+def read_heading(path: Path) -> Heading:
+    return _read(path, Heading)
+
+
 def read_report(path: Path) -> OomReport:
-    with open_plain_file(path) as (descriptor, _):
-        data = os.pread(descriptor, _MAX_BYTES, 0)
+    report = _read(path, OomReport)
+    if {len(point) for point in report.curve} - {4} or report.capacity_bytes <= 0:
+        raise BadRecordError(_DAMAGED)
+    return report
+
+
+def _read(path: Path, kind: type[_Part]) -> _Part:
+    with open_plain_file(path) as (descriptor, status):
+        data = os.pread(descriptor, min(status.st_size, _MAX_BYTES), 0)
     try:
         content = json.loads(data)
     except (ValueError, RecursionError) as error:
@@ -89,9 +110,6 @@ def read_report(path: Path) -> OomReport:
     if content.get("version") != VERSION:
         raise BadRecordError(f"a newer format; this release reads version {VERSION}")
     try:
-        report = from_json(OomReport, content, MAX_TEXT_LENGTH)
+        return from_json(kind, content, MAX_TEXT_LENGTH)
     except (ValueError, RecursionError) as error:
         raise BadRecordError(_DAMAGED) from error
-    if {len(point) for point in report.curve} - {4} or report.capacity_bytes <= 0:
-        raise BadRecordError(_DAMAGED)
-    return report

@@ -5,7 +5,7 @@ import os
 import stat
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import MappingProxyType
@@ -17,6 +17,7 @@ from memwatch._record.layout import (
     SUFFIX,
     BadRecordError,
     Device,
+    Process,
     Record,
     Summary,
     TornFrameError,
@@ -48,6 +49,13 @@ class Listing(NamedTuple):
 class History(NamedTuple):
     host: list[history.HostSample]
     devices: dict[Device, list[history.DeviceSample]]
+
+
+class Series(NamedTuple):
+    """A history that has not been decoded."""
+
+    host: bytes
+    devices: dict[Device, bytes]
 
 
 def check_folder(folder: Path) -> None:
@@ -95,25 +103,43 @@ def _read_record(descriptor: int) -> Record:
     return decode(data)
 
 
-def read_folder(folder: Path, ended_since_seconds: float = 0) -> Listing:
-    """A missing folder is an empty one: the first job makes it. Other faults raise OSError."""
+def _newest_first(folder: Path) -> list[str]:
+    found = []
+    with os.scandir(folder) as entries:
+        for entry in (entry for entry in entries if entry.name.endswith(SUFFIX)):
+            with suppress(FileNotFoundError):
+                found.append((-entry.stat(follow_symlinks=False).st_mtime, entry.name))
+    return [name for _, name in sorted(found)]
+
+
+def read_folder(
+    folder: Path,
+    ended_since_seconds: float = 0,
+    *,
+    wanted: Callable[[Process], bool] = lambda _: True,
+    max_rows_per_user: int | None = None,
+) -> Listing:
+    """A missing folder is an empty one: the first job makes it. Other faults raise OSError.
+
+    Of a user who has too many records, the oldest are skipped.
+    """
     listing = Listing([], {})
     try:
         check_folder(folder)
-        names = sorted(name for name in os.listdir(folder) if name.endswith(SUFFIX))
+        names = _newest_first(folder)
     except FileNotFoundError:
         return listing
     rows = Counter[int]()
 
     def add(name: str) -> None:
         entry = _read_entry(f"{folder}/{name}", ended_since_seconds)
-        if entry is None:
+        if entry is None or not wanted(entry.record.process):
             return
         # Names are unique in a folder, so this keeps a copied file from doubling a series.
         if name != entry.record.process.process_uid + SUFFIX:
             raise BadRecordError("a copy of another record")
         rows[entry.owner] += len(entry.record.figures) or 1
-        if rows[entry.owner] > MAX_ROWS_PER_USER:
+        if rows[entry.owner] > (max_rows_per_user or MAX_ROWS_PER_USER):
             raise BadRecordError("its owner has too many records")
         listing.entries.append(entry)
 
@@ -133,19 +159,25 @@ def read_folder(folder: Path, ended_since_seconds: float = 0) -> Listing:
         if not (names := torn) or not delay:
             break
         time.sleep(delay)
+    listing.entries.sort(key=lambda entry: entry.record.process.process_uid)
     return listing
 
 
-def read_history(path: Path) -> History:
+def read_series(path: Path) -> Series:
+    """The host's, and those of the devices in use."""
     with open_plain_file(path) as (descriptor, _):
-        offset, devices = history_offset(os.pread(descriptor, MAX_FIGURES_END, 0))
+        head_bytes = min(frame_offset(os.pread(descriptor, 16, 0)), MAX_FIGURES_END)
+        offset, devices = history_offset(os.pread(descriptor, head_bytes, 0))
         size = history.SERIES_BYTES
-        host, *others = (
-            os.pread(descriptor, size, offset + n * size) for n in range(1 + len(devices))
+        places = {device: offset + n * size for n, device in enumerate(devices, start=1)}
+        used = (each for each in places.items() if any(os.pread(descriptor, 8, each[1])))
+        return Series(
+            os.pread(descriptor, size, offset),
+            {device: os.pread(descriptor, size, place) for device, place in used},
         )
-    used = {
-        d: history.decode_device(data)
-        for d, data in zip(devices, others, strict=True)
-        if any(data[:8])
-    }
-    return History(history.decode_host(host), used)
+
+
+def read_history(path: Path) -> History:
+    host, devices = read_series(path)
+    decoded = {device: history.decode_device(data) for device, data in devices.items()}
+    return History(history.decode_host(host), decoded)

@@ -1,10 +1,11 @@
 """Tells a floor that keeps rising from one that has risen and stopped."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import accumulate, groupby, pairwise
 from statistics import median
 
-from memwatch._record.history import DeviceSample
+from memwatch._record.history import DeviceSample, Floors
 
 LONG_SECONDS = 60  # a shorter rise may be one step, or a cache that is filling
 _PARTS = 8
@@ -28,25 +29,35 @@ def seconds_of(history: Sequence[DeviceSample]) -> int:
     return history[-1].unix_seconds - history[0].unix_seconds if history else 0
 
 
+def floors_of(history: Sequence[DeviceSample]) -> Floors:
+    return Floors([s.unix_seconds for s in history], [s.floor_allocated_bytes for s in history])
+
+
 def leak_rate(history: Sequence[DeviceSample]) -> int | None:
     """Bytes a second; 0 if the floor is not rising, and None if there is too little history."""
-    if len(history) < _MIN_SAMPLES:
+    return rate_of_rise(floors_of(history))
+
+
+def rate_of_rise(floors: Floors) -> int | None:
+    """leak_rate(), from the only columns that it needs."""
+    times = floors.unix_seconds
+    if len(times) < _MIN_SAMPLES:
         return None
-    end, span = history[-1].unix_seconds, seconds_of(history)
+    end, span = times[-1], times[-1] - times[0]
     for seconds in (span / 2, span, 600, 60):
-        window = [sample for sample in history if sample.unix_seconds >= end - seconds]
-        if len(window) < _MIN_SAMPLES or window[0].unix_seconds == end:
+        first = bisect_left(times, end - seconds)
+        if len(times) - first < _MIN_SAMPLES or times[first] == end:
             continue
-        length = end - window[0].unix_seconds + 1
-        lows = _lows(window, _PARTS)
+        length = end - times[first] + 1
+        lows = _lows(floors, first, _PARTS)
         if steady_rise(lows) >= _least_rise(lows):
             return (lows[-1] - lows[1]) * _PARTS // (length * (_PARTS - 2))
     for seconds in (span, span / 2, 600):
-        window = [sample for sample in history if sample.unix_seconds >= end - seconds]
-        if len(window) >= _BURST_PARTS and seconds_of(window) >= 2 * LONG_SECONDS:
-            lows = _lows(window, _BURST_PARTS)
+        first = bisect_left(times, end - seconds)
+        if len(times) - first >= _BURST_PARTS and end - times[first] >= 2 * LONG_SECONDS:
+            lows = _lows(floors, first, _BURST_PARTS)
             if (rise := _rise_in_bursts(lows)) >= _least_rise(lows):
-                return rise // seconds_of(window)
+                return rise // (end - times[first])
     return 0
 
 
@@ -54,14 +65,12 @@ def _least_rise(lows: Sequence[int]) -> int:
     return max(1 << 20, lows[-1] // 200)
 
 
-def _lows(window: Sequence[DeviceSample], count: int) -> list[int]:
+def _lows(floors: Floors, first: int, count: int) -> list[int]:
     """In parts of equal time, since old samples are a minute apart and new ones a second."""
-    start, length = window[0].unix_seconds, seconds_of(window) + 1
-    parts: dict[int, list[int]] = {}
-    for sample in window:
-        part = (sample.unix_seconds - start) * count // length
-        parts.setdefault(part, []).append(sample.floor_allocated_bytes)
-    return [min(part) for part in parts.values()]
+    times, values = floors
+    start, length = times[first], times[-1] - times[first] + 1
+    edges = [bisect_left(times, start + length * part / count, first) for part in range(count + 1)]
+    return [min(values[left:right]) for left, right in pairwise(edges) if left < right]
 
 
 def _rise_in_bursts(lows: Sequence[int]) -> int:

@@ -1,7 +1,8 @@
 """Builds dataclasses from JSON that anyone may have written."""
 
 import types
-from dataclasses import MISSING, fields
+from collections.abc import Callable
+from dataclasses import MISSING, fields, is_dataclass
 from functools import cache
 from typing import Any, TypeVar, cast, get_args, get_origin
 
@@ -11,34 +12,43 @@ _Kind = TypeVar("_Kind")
 def from_json(kind: type[_Kind], value: Any, max_length: int) -> _Kind:
     """Unknown keys are ignored. Raises ValueError if anything else is not as `kind` declares."""
     try:
-        return cast(_Kind, _build(kind, value, max_length))
+        return cast(_Kind, _builder(cast(Any, kind), max_length)(value))
     except (TypeError, KeyError, AttributeError) as error:
         raise ValueError(f"no {kind.__name__}") from error
 
 
-@cache
-def _members(kind: Any) -> list[tuple[str, Any, bool]]:
-    return [(each.name, each.type, each.default is MISSING) for each in fields(kind)]
-
-
-def _build(kind: Any, value: Any, max_length: int) -> Any:
-    if kind is str:
-        # JSON can spell a lone surrogate, which no output could carry.
-        is_right = type(value) is str and len(value) <= max_length and value.encode() is not None
-    elif kind is bool:
-        is_right = type(value) is bool
-    elif kind is int:
-        is_right = type(value) is int and abs(value) < 1 << 63
-    elif hasattr(kind, "__dataclass_fields__"):
-        members = ((n, k) for n, k, is_needed in _members(kind) if is_needed or n in value)
-        return kind(**{n: _build(k, value[n], max_length) for n, k in members})
-    elif get_origin(kind) is types.UnionType:  # only ever with None
-        return None if value is None else _build(get_args(kind)[0], value, max_length)
-    elif get_origin(kind) is dict:
-        inner = get_args(kind)[1]
-        return {_build(str, k, max_length): _build(inner, v, max_length) for k, v in value.items()}
-    elif is_right := type(value) is list:
-        return [_build(get_args(kind)[0], item, max_length) for item in value]
+def _checked(value: Any, is_right: bool) -> Any:
     if not is_right:
         raise TypeError(value)
     return value
+
+
+def _text(value: Any, max_length: int) -> Any:
+    # JSON can spell a lone surrogate, which no output could carry.
+    is_right = type(value) is str and len(value) <= max_length and value.encode() is not None
+    return _checked(value, is_right)
+
+
+@cache
+def _builder(kind: Any, max_length: int) -> Callable[[Any], Any]:
+    """A type is examined once, since a folder of records and profiles has millions of values."""
+    if kind is str:
+        return lambda value: _text(value, max_length)
+    if kind is bool:
+        return lambda value: _checked(value, type(value) is bool)
+    if kind is int:
+        return lambda value: _checked(value, type(value) is int and abs(value) < 1 << 63)
+    if is_dataclass(kind):
+        members = [
+            (each.name, _builder(cast(Any, each.type), max_length), each.default is MISSING)
+            for each in fields(kind)
+        ]
+        return lambda value: cast(Any, kind)(
+            **{n: build(value[n]) for n, build, is_needed in members if is_needed or n in value}
+        )
+    first, *others = (_builder(k, max_length) for k in get_args(kind) if k is not types.NoneType)
+    if get_origin(kind) is types.UnionType:  # only ever with None
+        return lambda value: None if value is None else first(value)
+    if get_origin(kind) is dict:
+        return lambda value: {first(key): others[0](item) for key, item in value.items()}
+    return lambda value: [*map(first, _checked(value, type(value) is list))]

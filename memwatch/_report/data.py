@@ -1,25 +1,64 @@
 """`memwatch report --json`."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
 from memwatch._profile.profile import Profile
-from memwatch._report.survey import DeviceView, ProcessView, Survey
+from memwatch._report.choosing import count_troubles
+from memwatch._report.jobs import Imbalance, Job, group_into_jobs
+from memwatch._report.survey import Survey
+from memwatch._report.views import DeviceView, ProcessView
 
 _VERSION = 1
 
 
 def as_json(survey: Survey) -> str:
-    processes = [_process(view) for view in survey.processes]
-    return json.dumps({"version": _VERSION, "processes": processes, "skipped": survey.skipped})
+    return "".join(json_pieces(survey))
 
 
-def _process(view: ProcessView) -> dict[str, Any]:
+def json_pieces(survey: Survey) -> Iterator[str]:
+    """A process at a time, since the history of one can take a megabyte."""
+    everyone, left_out = survey.everyone(), set(map(id, survey.left_out))
+    rest = {
+        "jobs": [_job(job) for job in group_into_jobs(everyone) if len(job.processes) > 1],
+        "left_out": {"processes": len(left_out), **count_troubles(survey.left_out)},
+        "skipped": survey.skipped,
+    }
+    yield f'{{"version": {_VERSION}, "processes": ['
+    for number, view in enumerate(everyone):
+        yield ", " * (number > 0) + json.dumps(_process(view, id(view) not in left_out))
+    yield "], " + json.dumps(rest).removeprefix("{")
+
+
+def _job(job: Job) -> dict[str, Any]:
+    first = job.processes[0].process
     return {
-        **asdict(view.process),
+        **{name: getattr(first, name) for name in ("job_name", "job_id", "user")},
+        "process_uids": [view.process.process_uid for view in job.processes],
+        "imbalance": job.imbalance and _imbalance(job.imbalance),
+    }
+
+
+def _imbalance(imbalance: Imbalance) -> dict[str, Any]:
+    return {
+        "heaviest_rank": imbalance.heaviest.view.process.rank,
+        "median_rank": imbalance.median.view.process.rank,
+        "median_peak_bytes": imbalance.median.device.peak_bytes,
+        "excess_bytes": imbalance.excess_bytes,
+        "lines": imbalance.lines() if imbalance.is_notable else {},
+        "lines_at": imbalance.lines_at,
+    }
+
+
+def _process(view: ProcessView, has_details: bool) -> dict[str, Any]:
+    return {
+        **vars(view.process),
         "state": view.state,
+        "ending": view.ending and asdict(view.ending),
         "updated_unix_seconds": view.updated_seconds,
+        "has_details": has_details,
         "devices": [_device(device) for device in view.devices],
         "host_history": [sample._asdict() for sample in view.host],
         "oom_reports": [asdict(report) for report in view.ooms],
@@ -29,7 +68,8 @@ def _process(view: ProcessView) -> dict[str, Any]:
 def _device(view: DeviceView) -> dict[str, Any]:
     return {
         **view.figures,
-        **asdict(view.device),
+        **vars(view.device),
+        "unused_bytes": view.unused_bytes,
         "leak_bytes_per_second": view.leak_bytes_per_second,
         "modules": [
             {"module": module, "phase": phase, "allocated_bytes": size_bytes}

@@ -1,28 +1,48 @@
-"""Finds the record of the process that a user names by its PID."""
+"""Finds the processes that a user names by their jobs or PIDs."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from memwatch._errors import MemwatchError
 from memwatch._host.processes import identify
-from memwatch._record.layout import SUFFIX
+from memwatch._record.layout import SUFFIX, Process
 from memwatch._record.reader import Entry, read_folder
+from memwatch._text import printable
+
+
+class Selection:
+    """The processes of any of the jobs that have any of the PIDs. Either may be empty, for all."""
+
+    def __init__(self, jobs: Collection[str] = (), pids: Collection[int] = ()) -> None:
+        self._jobs, self._pids = jobs, pids
+        self._identities = {identify(pid) for pid in pids}
+
+    def is_here(self, process: Process) -> bool:
+        """Whether one of the PIDs is this process's now, in whatever PID namespace it runs."""
+        return (process.pid, process.start_ticks) in self._identities
+
+    def matches(self, process: Process) -> bool:
+        names = process.job_name, process.job_id, process.actor, process.name
+        has_job = not self._jobs or any(name in self._jobs for name in names if name)
+        return has_job and (not self._pids or process.pid in self._pids or self.is_here(process))
+
+    def __str__(self) -> str:
+        options = [*(f"--job {job}" for job in self._jobs), *(f"--pid {n}" for n in self._pids)]
+        return printable(" ".join(options))
 
 
 def find_record(folders: Sequence[Path], pid: int) -> tuple[Entry, Path]:
     """The PID may be the host's or a container's. Of several, a live one, and then the latest."""
-    identity, found = identify(pid), []
+    selection, found = Selection(pids=[pid]), []
     for folder in folders:
         try:
-            entries = read_folder(folder).entries
+            entries = read_folder(folder, wanted=selection.matches).entries
         except OSError as error:
             raise MemwatchError(f"Cannot read {folder}: {error.strerror}.") from error
         for entry in entries:
             process = entry.record.process
-            is_that_process = (process.pid, process.start_ticks) == identity
-            if is_that_process or process.pid == pid:
-                rank = is_that_process, entry.alive, entry.record.updated_seconds
-                found.append((rank, entry, folder / (process.process_uid + SUFFIX)))
+            rank = selection.is_here(process), entry.alive, entry.record.updated_seconds
+            found.append((rank, entry, folder / (process.process_uid + SUFFIX)))
     if not found:
         raise MemwatchError(
             f"There is no record of process {pid} in {' or '.join(map(str, folders))}. A job has "

@@ -1,66 +1,163 @@
 """What `memwatch top` draws."""
 
-from rich import box
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from rich.cells import cell_len
 from rich.console import Group, RenderableType
-from rich.table import Column, Table
+from rich.table import Table
 from rich.text import Text
 
-from memwatch._report.survey import HEADLINE_FIGURES, RUNNING, DeviceView, ProcessView, Survey
+from memwatch._host.nvml import Gpu
+from memwatch._report.jobs import Job, rank_order
+from memwatch._report.survey import Survey
+from memwatch._report.views import HEADLINE_FIGURES, RUNNING, DeviceView, ProcessView
 from memwatch._sizes import format_size
-from memwatch._text import plural, printable, sparkline
+from memwatch._text import format_age, plural, printable, sparkline
 
 _BAR_WIDTH = 20
-_WIDE = 110  # columns, from which there is room for everything
+# Terminals' widths from which there is room for PIDs and whole sizes, and then for everything.
+_MEDIUM, _WIDE = 120, 150
+_MAX_CELL_WIDTH = 12
+_SHORT_TITLES = {"allocated": "alloc", "reserved": "resvd", "headroom": "room"}
+_TO_THE_RIGHT = {"pid", "age", "util", *HEADLINE_FIGURES, *_SHORT_TITLES.values()}
+_NOTE_STYLES = {"OOM": "bold red", "leak": "yellow", "unused": "yellow", "idle": "yellow"}
+
+Cells = dict[str, Text]  # by the column's title
+
+
+class _Row(NamedTuple):
+    view: ProcessView
+    device: DeviceView
+    name: str
+
+    @property
+    def last_minute(self) -> list[int]:
+        return [sample.peak_allocated_bytes for sample in self.device.history[-60:]]
 
 
 def as_table(survey: Survey, width: int, height: int | None = None) -> RenderableType:
     """With `height`, only as many of the worst rows as fit."""
-    gpus = Table.grid(padding=(0, 2))
-    for gpu in survey.gpus:
+    gpus = _gpus(survey.gpus)
+    lines = [line for job, views in survey.shown_jobs() for line in _job(job, views)]
+    if not lines:
+        nothing = "No watched process is running. Start one with MEMWATCH=1."
+        return Group(gpus, Text(survey.describe_nothing() if str(survey.selection) else nothing))
+    total = sum(len(view.devices) for view in survey.everyone())
+    lines = lines[: None if height is None else max(1, height - len(survey.gpus) - 4)]
+    rows = [line for line in lines if isinstance(line, _Row)]
+    # Reserved memory counts, so that a job which uses little of it has low bars.
+    top_bytes = max(
+        (max([r.device.figures.get("reserved_bytes", 0), *r.last_minute]) for r in rows), default=0
+    )
+    percents = {gpu.uuid: gpu.utilization_percent for gpu in survey.gpus}
+    cells = [_cells(row, percents.get(row.device.device.uuid), top_bytes, width) for row in rows]
+    heading, *drawn = _aligned(cells, width)
+    heading.stylize("bold underline")
+    in_turn = iter(drawn)
+    body = [heading, *(next(in_turn) if isinstance(line, _Row) else line for line in lines)]
+    more = f"{plural(total - len(rows), 'more row')}; try --job. " * (total > len(rows))
+    body.append(Text(f"{more}Bars: allocated, from 0 to {format_size(top_bytes)}.", "dim"))
+    for line in body:
+        line.no_wrap, line.overflow = True, "ellipsis"
+    return Group(gpus, *body)
+
+
+def _gpus(gpus: list[Gpu]) -> Table:
+    table = Table.grid(padding=(0, 2))
+    for gpu in gpus:
         filled = round(_BAR_WIDTH * gpu.used_bytes / max(1, gpu.capacity_bytes))
         bar = Text.assemble(("█" * filled, "blue"), ("░" * (_BAR_WIDTH - filled), "dim"))
         used = f"{format_size(gpu.used_bytes)} of {format_size(gpu.capacity_bytes)}"
-        gpus.add_row(gpu.uuid[:12], bar, used, f"{format_size(gpu.free_bytes)} free")
-    rows = [(view, device) for view in survey.processes for device in view.devices]
-    if not rows:
-        return Group(gpus, "No watched process is running. Start one with MEMWATCH=1.")
-    room = len(rows) if height is None else max(1, height - len(survey.gpus) - 4)
-    more = [f"and {plural(len(rows) - room, 'more row')}"] if len(rows) > room else []
-    return Group(gpus, _processes(rows[:room], width), *more)
-
-
-def _processes(rows: list[tuple[ProcessView, DeviceView]], width: int) -> Table:
-    is_wide = width >= _WIDE
-    spark_width = 20 if is_wide else 7
-    table = Table(
-        Column("job", no_wrap=True, max_width=max(8, width - (102 if is_wide else 69))),
-        *(Column(name, no_wrap=True) for name in ["rank", "pid", "GPU"][: 3 if is_wide else 1]),
-        Column("device", no_wrap=True),
-        *(Column(name, justify="right", no_wrap=True) for name in HEADLINE_FIGURES),
-        Column("last minute" if is_wide else "minute", no_wrap=True),
-        Column("", no_wrap=True),
-        box=box.SIMPLE_HEAD,
-        show_edge=False,
-        padding=0,
-    )
-    for view, device in rows:
-        process, is_running = view.process, view.state == RUNNING
-        figures = [device.figures.get(name) for name in HEADLINE_FIGURES.values()]
-        peaks = [sample.peak_allocated_bytes for sample in device.history[-60:]]
-        where = [process.rank, str(process.pid), device.device.uuid[4:12]][: 3 if is_wide else 1]
-        table.add_row(
-            *(Text(printable(text)) for text in (process.job_name, *where, device.device.name)),
-            *("-" if size is None else format_size(size) for size in figures),
-            Text(sparkline(peaks, spark_width), "blue"),
-            _note(view, device),
-            style=None if is_running else "dim",
-        )
+        busy = "" if gpu.utilization_percent is None else f"{gpu.utilization_percent:>3}%"
+        table.add_row(gpu.uuid[:12], bar, used, f"{format_size(gpu.free_bytes)} free", busy)
     return table
 
 
-def _note(view: ProcessView, device: DeviceView) -> Text:
+def _job(job: Job, views: list[ProcessView]) -> Iterator[Text | _Row]:
+    """A sentence comes before the rows, so that a short terminal still has it."""
+    if len(job.processes) == 1:
+        process = views[0].process
+        name = process.name + f" rank {process.rank}" * bool(process.rank)
+        yield from (_Row(views[0], device, name) for device in views[0].devices)
+        return
+    yield Text(job.describe(), "bold")
+    if (imbalance := job.imbalance) and imbalance.is_notable:
+        yield Text(f"  {imbalance.describe()}", "yellow")
+        if lines := imbalance.lines():
+            more = (f"{line} {format_size(size, signed=True)}" for line, size in lines.items())
+            yield Text(printable(f"  From {', '.join(more)}"), "yellow")
+    heaviest = imbalance.heaviest.view if imbalance and imbalance.is_notable else None
+
+    def place(view: ProcessView) -> tuple[object, ...]:
+        """By number, since figures that change would shuffle the rows each second."""
+        is_plain = not (view.oom_count or view.is_leaking or view.has_crashed or view is heaviest)
+        return is_plain, rank_order(view.process.rank)
+
+    for view in sorted(views, key=place):
+        yield from (_Row(view, device, f"  rank {view.process.rank}") for device in view.devices)
+
+
+def _cells(row: _Row, busy_percent: int | None, top_bytes: int, width: int) -> Cells:
+    view, device, name = row
+    is_running = view.state == RUNNING
+    texts = {"job": name}
+    if width >= _MEDIUM:
+        texts["pid"] = str(view.process.pid)
+    texts["user"] = view.process.user
+    texts["age"] = "-" if view.age_seconds is None else format_age(view.age_seconds)
+    if width >= _WIDE:
+        texts["GPU"] = device.device.uuid[4:12]
+    texts["device"] = device.device.name
+    texts["util"] = f"{busy_percent}%" if is_running and busy_percent is not None else "-"
+    for title, key in HEADLINE_FIGURES.items():
+        size = device.figures.get(key)
+        if width >= _MEDIUM:
+            texts[title] = "-" if size is None else format_size(size)
+        else:
+            texts[_SHORT_TITLES.get(title, title)] = "-" if size is None else _short_size(size)
+    cells = {title: Text(printable(text)) for title, text in texts.items()}
+    title, bars = ("last minute", 20) if width >= _WIDE else ("minute", 7)
+    cells[title] = Text(sparkline(row.last_minute, bars, top_bytes), "blue")
+    note = _note(view, device, busy_percent)
+    cells["note"] = Text(note, _NOTE_STYLES.get(note, ""))
+    for cell in () if is_running else cells.values():
+        cell.stylize("dim")
+    return cells
+
+
+def _short_size(size_bytes: int) -> str:
+    """As 2.44G or 300M, which leaves room for a name in 80 columns."""
+    number, unit = format_size(size_bytes).split()
+    return number[:4].rstrip(".") + unit[0]
+
+
+def _note(view: ProcessView, device: DeviceView, busy_percent: int | None) -> str:
     if device.figures.get("ooms"):
-        return Text("OOM", "bold red")
+        return "OOM"
     if view.state != RUNNING:
-        return Text("ended")
-    return Text("leak" if device.leak_bytes_per_second else "", "yellow")
+        return view.signal or ("killed" if view.has_crashed else "ended")
+    if device.leak_bytes_per_second:
+        return "leak"
+    if device.is_wasteful:
+        return "unused"
+    # A replayed graph allocates nothing either, so the GPU must agree.
+    return "idle" if device.idle_seconds and busy_percent == 0 else ""
+
+
+def _aligned(rows: list[Cells], width: int) -> Iterator[Text]:
+    """A heading, and a line for each row. rich's tables cannot have a sentence between rows."""
+    titles = [*rows[0]] if rows else ["job"]
+    rows = [{title: Text(title) for title in titles}, *rows]
+    widths = {title: max(cell_len(row[title].plain) for row in rows) for title in titles}
+    if "user" in widths:
+        widths["user"] = min(widths["user"], _MAX_CELL_WIDTH if width >= _MEDIUM else 8)
+        widths["device"] = min(widths["device"], _MAX_CELL_WIDTH)
+    gap = Text("  " if width >= _WIDE else " ")
+    others = sum(widths[title] + len(gap) for title in titles[1:])
+    widths["job"] = min(widths["job"], max(10, width - others))
+    for row in rows:
+        for title, cell in row.items():
+            cell.truncate(widths[title], overflow="ellipsis")
+            cell.align("right" if title in _TO_THE_RIGHT else "left", widths[title])
+        yield gap.join(row.values())

@@ -3,7 +3,10 @@
 from collections.abc import Iterator
 
 from memwatch._record.oom import OomReport
-from memwatch._report.survey import DeviceView, ProcessView, Survey
+from memwatch._report.choosing import describe_left_out
+from memwatch._report.jobs import Job
+from memwatch._report.survey import Survey
+from memwatch._report.views import DeviceView, ProcessView
 from memwatch._sizes import format_size
 from memwatch._text import format_duration, format_time, plural, printable, sparkline
 
@@ -12,11 +15,29 @@ _LINES = 5
 
 
 def as_text(survey: Survey) -> str:
-    blocks = ["\n".join(_process(view)) for view in survey.processes]
-    skipped = [printable(f"Skipped {path}: {why}.") for path, why in survey.skipped.items()]
-    return "\n\n".join(
-        [*(blocks or ["No watched process was found."]), *filter(None, ["\n".join(skipped)])]
-    )
+    blocks = []
+    for job, views in survey.shown_jobs():
+        if len(job.processes) > 1:
+            blocks.append("\n".join(_job(job, len(views))))
+        blocks += ["\n".join(_process(view)) for view in views]
+    left_out = describe_left_out(survey.left_out) if survey.left_out else ""
+    notes = filter(None, [left_out, "\n".join(survey.describe_skipped())])
+    return "\n\n".join([*(blocks or [survey.describe_nothing()]), *notes])
+
+
+def _job(job: Job, shown_count: int) -> Iterator[str]:
+    shown = f", {shown_count:,} of them shown" * (shown_count < len(job.processes))
+    yield f"Job {job.describe()}{shown}"
+    if not (imbalance := job.imbalance):
+        return
+    yield f"  {imbalance.describe()}"
+    if imbalance.is_notable:
+        peaks = [rank.device.peak_bytes for rank in job.ranks]
+        yield f"  Peaks by rank: {sparkline(peaks, _SPARKLINE_WIDTH)}"
+        lines = imbalance.lines()
+        yield from [f"  {imbalance.describe_lines()}:"] * bool(lines)
+        for line, size_bytes in lines.items():
+            yield printable(f"  {format_size(size_bytes, signed=True):>13}  {line}")
 
 
 def _process(view: ProcessView) -> Iterator[str]:
@@ -35,6 +56,8 @@ def _process(view: ProcessView) -> Iterator[str]:
 
 def _device(view: DeviceView) -> Iterator[str]:
     yield printable(f"  {view.device.name}: {view.describe_figures()}; {view.describe_trend()}.")
+    if view.is_wasteful:
+        yield f"    {view.describe_waste()}"
     if view.grown:
         yield "    Lines that keep growing:"
         yield from (f"    {line}" for line in view.grown._table("line", _LINES))

@@ -17,12 +17,13 @@ from memwatch._record import folder, profile
 from memwatch._record.layout import Device, Process, encode_head
 from memwatch._record.statistics import UNKNOWN
 from memwatch._runtime import counting, devices, profiling
-from memwatch._runtime.identity import describe_process
+from memwatch._runtime.identity import describe_process, find_rendezvous
 from memwatch._settings import Settings
 from memwatch._shim.library import CPU, Library, ProfilePlace
 from memwatch._startup import roles
 from memwatch._startup.answering import Answerer
 from memwatch._startup.copying import Copier
+from memwatch._startup.endings import EndingNotes
 from memwatch._startup.polling import LibraryPoller
 from memwatch._threads import call_with_timeout, native_lock
 
@@ -55,6 +56,7 @@ class Recorder:
 
     def start(self) -> None:
         atexit.register(self._close)
+        EndingNotes(self._shim.files, self._settings, self._open_process).start()
         if self._settings.timeline_dir and counting.tracing:
             from memwatch._timeline.files import ProcessTimeline
 
@@ -76,6 +78,9 @@ class Recorder:
     def _own_process(self) -> Process | None:
         """None in a forked child, which has inherited its parent's."""
         return self._process if self._process and self._process.pid == os.getpid() else None
+
+    def _open_process(self) -> Process | None:
+        return self._own_process() if self._is_open else None
 
     def _add_gpus(self) -> None:
         self._has_gpus = True
@@ -114,7 +119,9 @@ class Recorder:
             self._record_lock = native_lock()
             self._close_before_os_exit()
         if self._rank and self._rank[0] == process.pid:
-            process = replace(process, rank=self._rank[1])
+            # A job may set MASTER_ADDR itself, just before it joins its group.
+            rendezvous = find_rendezvous(process.job_id)
+            process = replace(process, rank=self._rank[1], rendezvous=rendezvous)
         self._process, self._is_open = process, True
         if self._timeline:
             self._timeline.open(process)

@@ -1,0 +1,144 @@
+"""Makes a process's view from its files: an outline for every process, and details for some."""
+
+import os
+import time
+from bisect import bisect_right
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from memwatch._host.processes import is_running
+from memwatch._profile.profile import Profile
+from memwatch._record import ending, history, oom, profile
+from memwatch._record.history import Floors, HostSample
+from memwatch._record.layout import SUFFIX, BadRecordError, Device, Summary
+from memwatch._record.reader import Entry, Series, read_series
+from memwatch._record.trend import LONG_SECONDS, floors_of, rate_of_rise
+from memwatch._report.room import estimate_room
+from memwatch._report.views import (
+    EXITED,
+    HOST_KILLED,
+    KILLED,
+    RUNNING,
+    UNKNOWN,
+    DeviceView,
+    ProcessView,
+)
+
+# A copy in MEMWATCH_REPORT_DIR has no lock, and is renewed each minute.
+_COPY_IS_FRESH_SECONDS = 150
+_EXIT_SECONDS = 5  # in which a job lets go of what it had leaked
+_NO_SUMMARY = Summary({}, {}, {})
+
+
+@dataclass
+class ProcessFiles:
+    """Where one process's files are. It may have only OOM reports."""
+
+    view: ProcessView
+    skipped: dict[str, str]  # path -> why; shared by all
+    entry: Entry | None = None
+    folder: Path = Path()
+    reports: dict[tuple[str, int], Path] = field(default_factory=dict)  # by device and number
+
+    def _path(self, suffix: str) -> Path:
+        return self.folder / (self.view.process.process_uid + suffix)
+
+    @contextmanager
+    def _skipping(self, path: Path) -> Iterator[Path]:
+        try:
+            yield path
+        except (FileNotFoundError, PermissionError):
+            pass
+        except (OSError, BadRecordError) as error:
+            self.skipped[str(path)] = str(error)
+
+    def _series(self) -> Series:
+        with suppress(OSError, BadRecordError):
+            return read_series(self._path(SUFFIX))
+        return Series(b"", {})
+
+    def read_outline(self, entry: Entry, figures: dict[Device, dict[str, int]]) -> None:
+        """What it takes to rank the process. It keeps no history, and reads no profile."""
+        view, record, series = self.view, entry.record, self._series()
+        view.updated_seconds = record.updated_seconds
+        starts: list[int] = []
+        for device, own in figures.items():
+            floors = history.skim_floors(series.devices.get(device, b""))
+            starts += floors.unix_seconds[:1]
+            kinds, lines, _ = entry.summaries.get(device, _NO_SUMMARY)
+            modules, rate = record.modules.get(device, {}), _leak_rate(floors, record.has_exited)
+            view.devices.append(DeviceView(device, own, modules, [], rate, kinds, lines=lines))
+        view.started_seconds = record.process.started_unix_seconds or min(starts, default=0)
+        view.state = self._find_state(entry, series.host)
+
+    def _find_state(self, entry: Entry, host_series: bytes) -> str:
+        record, view = entry.record, self.view
+        if record.has_exited:
+            return EXITED
+        if entry.alive:
+            return RUNNING
+        with self._skipping(self._path(ending.SUFFIX)) as path:
+            view.ending = ending.read_ending(path, entry.owner)
+        if view.ending and view.ending.cause in (ending.EXEC, ending.OS_EXIT):
+            return EXITED
+        if view.signal not in (None, "SIGKILL"):  # the kernel kills for memory with no other
+            return KILLED
+        is_fresh = time.time() - record.updated_seconds < _COPY_IS_FRESH_SECONDS
+        if record.is_copy and is_fresh and not view.ending:
+            return RUNNING
+        is_local = record.process.hostname == os.uname().nodename
+        if is_local and is_running(record.process.pid, record.process.start_ticks):
+            return UNKNOWN
+        last = history.decode_host(host_series, last=2)
+        return HOST_KILLED if any(map(_is_short_of_memory, last)) else KILLED
+
+    def read_history(self) -> None:
+        if not self.entry:
+            return
+        series = self._series()
+        self.view.host = history.decode_host(series.host)
+        for view in self.view.devices:
+            view.history = history.decode_device(series.devices.get(view.device, b""))
+            floors = floors_of(view.history)
+            view.leak_bytes_per_second = _leak_rate(floors, self.entry.record.has_exited)
+
+    def read_reports(self) -> None:
+        for path in self.reports.values():
+            with self._skipping(path):
+                self.view.ooms.append(oom.read_report(path))
+        self.view.ooms.sort(key=lambda report: report.unix_seconds)
+
+    def read_profile(self) -> None:
+        if self.entry:
+            with self._skipping(self._path(profile.SUFFIX)) as path:
+                _add_profiles(self.view, profile.read_profile(path, self.entry.owner))
+
+
+def _leak_rate(floors: Floors, has_exited: bool) -> int | None:
+    times, values = floors
+    if has_exited and times:
+        end = bisect_right(times, times[-1] - _EXIT_SECONDS)
+        times, values = times[:end], values[:end]
+    is_long = times and times[-1] - times[0] >= LONG_SECONDS
+    return rate_of_rise(Floors(times, values)) if is_long else None
+
+
+def _add_profiles(process: ProcessView, views: list[profile.View]) -> None:
+    found = {(view.device, view.name): Profile._of(view) for view in views if view.sites}
+    for view in process.devices:
+        own = {each.name: each for each in views if each.device == view.device.name}
+        if view.device.capacity_bytes and not view.leak_bytes_per_second:
+            view.room = estimate_room(own, view.figures, view.device.capacity_bytes)
+        if peak := found.get((view.device.name, "peak")):
+            view.peak, view.peak_kinds = peak, peak.by("kind")
+        if view.leak_bytes_per_second:
+            view.grown = found.get((view.device.name, "grown"))
+
+
+def _is_short_of_memory(sample: HostSample) -> bool:
+    _, available, resident, used, limit = sample
+    if used is not None and limit and used >= 0.9 * limit:
+        return True
+    return available is not None and available < max(256 << 20, (resident or 0) // 20)
