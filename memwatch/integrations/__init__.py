@@ -1,0 +1,1 @@
+"""Callbacks for training frameworks. Each module imports its own framework, and no other."""

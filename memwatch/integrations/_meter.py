@@ -1,0 +1,51 @@
+"""What the callbacks share: each logging interval's figures, with no wait for the GPU."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from memwatch._errors import MemwatchError, describe, warn
+from memwatch._job.intervals import Interval, Usage
+from memwatch._shim.library import CPU
+from memwatch.integrations._ranks import Figures, RankExchange
+
+
+@contextmanager
+def never_failing() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        warn(f"{describe(error)} Training goes on without memory figures in its logs.")
+
+
+class Meter:
+    def __init__(self, device: torch.device) -> None:
+        if device.type not in ("cpu", "cuda"):
+            raise MemwatchError(f"The memory of {device.type} devices cannot be counted.")
+        self._kinds = [device.type]
+        self.ranks = RankExchange()  # first, so that it is made on every rank
+        self._interval = Interval(self._kinds)
+
+    def next_interval(self, step: int) -> dict[str, int]:
+        """The figures of the one that ends, for the device with the highest peak."""
+        ended, self._interval = self._interval, Interval(self._kinds)  # so that there is no gap
+        usage = max(ended.end(), key=lambda each: each.end["peak_allocated_bytes"], default=None)
+        figures = _figures_of(usage) if usage else {}
+        self.ranks.share(step, figures)
+        return {f"memwatch/{name}": value for name, value in figures.items()}
+
+    def close(self) -> None:
+        self._interval.end()
+
+
+def _figures_of(usage: Usage) -> Figures:
+    figures = {name: usage.end[name] for name in ("peak_allocated_bytes", "reserved_bytes")}
+    if usage.number != CPU:
+        free_bytes, total_bytes = torch.cuda.mem_get_info(usage.number)
+        limit_bytes = int(total_bytes * torch.cuda.get_per_process_memory_fraction(usage.number))
+        ceiling_bytes = min(figures["reserved_bytes"] + free_bytes, limit_bytes)
+        # A replay uses its graph's pool without allocating.
+        needed_bytes = figures["peak_allocated_bytes"] + max(0, usage.end["graph_pool_bytes"])
+        figures["headroom_bytes"] = ceiling_bytes - needed_bytes
+    return figures
