@@ -25,6 +25,8 @@ _MODULE_OF = {
     "Snapshot": "memwatch._job.snapshots",
     "enable": "memwatch._startup.enabling",
     "holders": "memwatch._holders.finding",
+    "load_ipython_extension": "memwatch._notebook.extension",
+    "unload_ipython_extension": "memwatch._notebook.extension",
     "mark": "memwatch._job.marks",
     "profile": "memwatch._job.profiles",
     "timeline": "memwatch._timeline.files",

@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from itertools import pairwise
 
 # What a terminal would obey, what would reorder a line, and what no encoding can carry.
@@ -45,3 +45,23 @@ def sparkline(values: Sequence[int], width: int, top: int = 0) -> str:
     highs = [max(values[start:end]) for start, end in pairwise(edges)]
     top = max([1, top, *highs])
     return "".join(_BARS[max(0, high) * (len(_BARS) - 1) // top] for high in highs)
+
+
+def html_table(
+    titles: Sequence[str], rows: Iterable[Sequence[str]], to_the_right: Collection[int]
+) -> str:
+    """For a notebook. Its classes keep MathJax off a name that has dollar signs."""
+    from html import escape  # here, since most jobs have no use for it
+
+    def row(tag: str, cells: Sequence[str]) -> str:
+        styles = "text-align: left", "text-align: right; white-space: nowrap"
+        inner = (
+            f'<{tag} style="{styles[column in to_the_right]}">{escape(printable(text))}</{tag}>'
+            for column, text in enumerate(cells)
+        )
+        return f"<tr>{''.join(inner)}</tr>"
+
+    return (
+        f'<table class="tex2jax_ignore mathjax_ignore"><thead>{row("th", titles)}</thead>'
+        f"<tbody>{''.join(row('td', cells) for cells in rows)}</tbody></table>"
+    )

@@ -35,7 +35,7 @@ from memwatch._runtime.devices import DeviceLike
 from memwatch._runtime.dynamo import breaks_the_graph
 from memwatch._runtime.objects import live_instances
 from memwatch._sizes import format_size
-from memwatch._text import plural
+from memwatch._text import html_table, plural
 
 UNKNOWN_PATH = Path("{}", "no variable that was found", "no variable that was found")
 _MAX_SHAPES = 8
@@ -69,6 +69,15 @@ class Holder:
 class Holders(list[Holder]):
     def __repr__(self) -> str:
         return "\n".join(map(str, self)) or "No live tensors."
+
+    def _repr_html_(self) -> str | None:
+        titles = "size", "device", "tensors", "held by", "allocated by"
+        rows = [
+            (format_size(h.size_bytes), h.device, h._stored().what, h.held_by, h.allocated_by or "")
+            for h in self
+        ]
+        width = len(titles) - (not any(row[-1] for row in rows))
+        return html_table(titles[:width], [row[:width] for row in rows], [0]) if rows else None
 
 
 class Held(NamedTuple):

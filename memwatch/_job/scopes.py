@@ -48,13 +48,13 @@ class _Run:
             counting.library().tracing.close_scope(self._span)
         self.final = counting.library().close_window(self._number, self._window)
 
-    def above_entry(self, statistic: int) -> int:
+    def figure(self, statistic: int, *, above_entry: bool) -> int:
         figures = self.final or counting.library().read(self._number, self._window)
         if figures[statistic] == UNKNOWN and self.final:  # it ended as another thread was reading
             figures = self.final
         if figures[statistic] == UNKNOWN:
             raise counting.allocator_replaced_error()
-        return figures[statistic] - self._entry_bytes
+        return figures[statistic] - self._entry_bytes * above_entry
 
 
 _Pass = _Run  # the name in pickles of release 0.1.0
@@ -94,19 +94,25 @@ class scope:
     @never_compiled
     def peak_increase_bytes(self) -> int | None:
         """The highest allocated bytes inside, less those at entry."""
-        return None if self._is_compiled else self._above_entry(_PEAK)
+        return None if self._is_compiled else self._figure(_PEAK, above_entry=True)
+
+    @property
+    @never_compiled
+    def peak_allocated_bytes(self) -> int | None:
+        """The highest allocated bytes inside, with those that were there at entry."""
+        return None if self._is_compiled else self._figure(_PEAK, above_entry=False)
 
     @property
     @never_compiled
     def retained_bytes(self) -> int | None:
         """Allocated bytes at exit, less those at entry. Negative if the block freed memory."""
-        return None if self._is_compiled else self._above_entry(_ALLOCATED)
+        return None if self._is_compiled else self._figure(_ALLOCATED, above_entry=True)
 
     @breaks_the_graph
-    def _above_entry(self, statistic: int) -> int:
+    def _figure(self, statistic: int, *, above_entry: bool) -> int:
         if self._latest is None:
             raise MemwatchError(f"Scope {self.name!r} has measured nothing: it has not run yet.")
-        return self._latest.above_entry(statistic)
+        return self._latest.figure(statistic, above_entry=above_entry)
 
     @never_compiled
     def __enter__(self) -> "scope":

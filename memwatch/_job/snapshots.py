@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -16,6 +16,9 @@ from memwatch._runtime.dynamo import breaks_the_graph, never_compiled
 from memwatch._settings import torch_env_disables_caching
 from memwatch._shim.library import CPU, MAX_CUDA_DEVICES, SNAPSHOT_WINDOW, Library
 from memwatch._sizes import format_size
+from memwatch._text import html_table
+
+_MODULE_ROWS = 10
 
 
 class ModuleBytes(NamedTuple):
@@ -84,10 +87,31 @@ class Snapshot:
             changes["modules"] = _largest_first((*key, size) for key, size in moved.items())
         return SnapshotChange(device=self.device, **changes)
 
-    def __str__(self) -> str:
-        def size(size_bytes: int | None) -> str:
-            return format_size(size_bytes, signed=isinstance(self, SnapshotChange))
+    def as_dict(self) -> dict[str, Any]:
+        """Every field, in types that JSON can hold."""
+        modules = None if self.modules is None else [part._asdict() for part in self.modules]
+        figures = {name: getattr(self, name) for name in SNAPSHOT_NAMES}
+        return {"device": self.device, **figures, "modules": modules}
 
+    def _size(self, size_bytes: int | None) -> str:
+        return format_size(size_bytes, signed=isinstance(self, SnapshotChange))
+
+    def _repr_pretty_(self, printer: Any, _: bool) -> None:
+        printer.text(str(self))
+
+    def _repr_html_(self) -> str:
+        size = self._size
+        rows = [
+            ["allocated", size(self.allocated_bytes), size(self.peak_allocated_bytes)],
+            ["reserved", size(self.reserved_bytes), size(self.peak_reserved_bytes)],
+            *[["in graph pools", size(self.graph_pool_bytes), ""]] * bool(self.graph_pool_bytes),
+            *[["OOMs", str(self.ooms), ""]] * bool(self.ooms),
+            *([f"{m} {phase}", size(n), ""] for m, phase, n in (self.modules or ())[:_MODULE_ROWS]),
+        ]
+        return html_table([self.device, "now", "peak"], rows, to_the_right=(1, 2))
+
+    def __str__(self) -> str:
+        size = self._size
         text = (
             f"{self.device}: {size(self.allocated_bytes)} allocated "
             f"(peak {size(self.peak_allocated_bytes)}), {size(self.reserved_bytes)} reserved "

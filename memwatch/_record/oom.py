@@ -29,13 +29,15 @@ class Holding:
     held_by: str
     allocated_by: str | None
 
-    def describe(self) -> str:
+    @property
+    def what(self) -> str:
         if self.shape is None:
-            what = plural(self.count, "tensor")
-        else:
-            what = f"{self.count:,} x " * (self.count > 1) + f"{self.dtype}{self.shape}"
+            return plural(self.count, "tensor")
+        return f"{self.count:,} x " * (self.count > 1) + f"{self.dtype}{self.shape}"
+
+    def describe(self) -> str:
         origin = f"; allocated by {self.allocated_by}" if self.allocated_by else ""
-        return printable(f"{what}, held by {self.held_by}{origin}")
+        return printable(f"{self.what}, held by {self.held_by}{origin}")
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 import copy
 import dataclasses
+import json
 import pickle
 import threading
 
@@ -207,3 +208,15 @@ class TestOnTwoDevices:
         assert [memwatch.snapshot(i).peak_allocated_bytes for i in (0, 1)] == [0, 4 * MiB]
         memwatch.reset_peaks()
         assert memwatch.snapshot(1).peak_allocated_bytes == 0
+
+
+@pytest.mark.job
+def test_as_dict_has_every_field_and_a_scope_has_its_whole_peak(device):
+    memwatch.snapshot(device)
+    _kept = block(4, device)
+    with memwatch.scope(device=device) as inner:
+        block(2, device)
+    block(16, device)
+    assert (inner.peak_allocated_bytes, inner.peak_increase_bytes) == (6 * MiB, 2 * MiB)
+    snapshot = memwatch.snapshot(device)
+    assert memwatch.Snapshot(**json.loads(json.dumps(snapshot.as_dict()))) == snapshot
