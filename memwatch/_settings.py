@@ -15,6 +15,7 @@ from memwatch._sizes import parse_size
 DEFAULT_RECORD_DIR = Path("/dev/shm/memwatch")
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 14391
+RUN_VARIABLE = "_MEMWATCH_RUN"  # how `memwatch run` marks its own processes
 ALL_DEPTHS = 1 << 30
 PROFILE_MODES = ("off", "sampled", "exact")  # as in csrc/core/charge.h
 

@@ -13,6 +13,7 @@ from memwatch._cli.holders import holders
 from memwatch._cli.merge import merge
 from memwatch._cli.profile import profile
 from memwatch._cli.report import report
+from memwatch._cli.run import run
 from memwatch._cli.serve import serve
 from memwatch._cli.top import top
 from memwatch._errors import MemwatchError
@@ -35,12 +36,13 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[build, bundle, demo, doctor, holders, merge, profile, report, serve, top],
+    commands=[build, bundle, demo, doctor, holders, merge, profile, report, run, serve, top],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
 @click.version_option(__version__, prog_name="memwatch")
 def main() -> None:
     """Exact GPU memory figures for unchanged PyTorch jobs.
 
-    Run a job with MEMWATCH=1, and then `memwatch report`, or `memwatch serve` beside it.
+    Start with `memwatch run -- python train.py`. Or run a job with MEMWATCH=1, and then
+    `memwatch report`, or `memwatch serve` beside it.
     """

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -20,6 +21,11 @@ _MAX_BYTES = 4096
 class Ending:
     cause: str
     signal: str | None = None  # such as "SIGTERM"
+
+
+def by_signal(number: int) -> Ending:
+    names = {each.value: each.name for each in signal.Signals}
+    return Ending(SIGNAL, names.get(number, f"signal {number}"))
 
 
 def encode(ending: Ending) -> bytes:

@@ -63,6 +63,7 @@ class Process:
     parent_start_ticks: int = 0
     rendezvous: str = ""  # the same for ranks that were started together
     actor: str = ""  # a Ray actor's name, or else its class's
+    run_id: str = ""  # shared by all that one `memwatch run` has started
 
     @property
     def name(self) -> str:

@@ -13,8 +13,10 @@ from memwatch._text import printable
 class Selection:
     """The processes of any of the jobs that have any of the PIDs. Either may be empty, for all."""
 
-    def __init__(self, jobs: Collection[str] = (), pids: Collection[int] = ()) -> None:
-        self._jobs, self._pids = jobs, pids
+    def __init__(
+        self, jobs: Collection[str] = (), pids: Collection[int] = (), run_id: str = ""
+    ) -> None:
+        self._jobs, self._pids, self._run_id = jobs, pids, run_id
         self._identities = {identify(pid) for pid in pids}
 
     def is_here(self, process: Process) -> bool:
@@ -22,6 +24,8 @@ class Selection:
         return (process.pid, process.start_ticks) in self._identities
 
     def matches(self, process: Process) -> bool:
+        if self._run_id and process.run_id != self._run_id:
+            return False
         names = process.job_name, process.job_id, process.actor, process.name
         has_job = not self._jobs or any(name in self._jobs for name in names if name)
         return has_job and (not self._pids or process.pid in self._pids or self.is_here(process))

@@ -16,10 +16,8 @@ from memwatch._report.choosing import choose
 from memwatch._report.finding import Selection
 from memwatch._report.jobs import Job, group_into_jobs
 from memwatch._report.reading import ProcessFiles
-from memwatch._report.views import DeviceView, ProcessView
+from memwatch._report.views import ProcessView
 from memwatch._text import plural, printable
-
-__all__ = ["DeviceView", "ProcessView", "Survey", "survey"]
 
 DEFAULT_LIMIT = 40
 # An outline takes about 8 KiB. A lasting folder has far more records than a host's own.

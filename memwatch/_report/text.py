@@ -18,14 +18,14 @@ def as_text(survey: Survey) -> str:
     blocks = []
     for job, views in survey.shown_jobs():
         if len(job.processes) > 1:
-            blocks.append("\n".join(_job(job, len(views))))
+            blocks.append("\n".join(describe_job(job, len(views))))
         blocks += ["\n".join(_process(view)) for view in views]
     left_out = describe_left_out(survey.left_out) if survey.left_out else ""
     notes = filter(None, [left_out, "\n".join(survey.describe_skipped())])
     return "\n\n".join([*(blocks or [survey.describe_nothing()]), *notes])
 
 
-def _job(job: Job, shown_count: int) -> Iterator[str]:
+def describe_job(job: Job, shown_count: int) -> Iterator[str]:
     shown = f", {shown_count:,} of them shown" * (shown_count < len(job.processes))
     yield f"Job {job.describe()}{shown}"
     if not (imbalance := job.imbalance):

@@ -16,7 +16,7 @@ import torch
 from memwatch._errors import reraise_if_from_job
 from memwatch._host.processes import start_ticks, started_unix_seconds
 from memwatch._record.layout import MAX_LABEL_LENGTH, Process
-from memwatch._settings import Settings
+from memwatch._settings import RUN_VARIABLE, Settings
 from memwatch._threads import call_with_timeout
 
 # The innermost launcher first: under `srun torchrun` or sbatch's `mpirun`, Slurm's is not the rank.
@@ -58,6 +58,7 @@ def describe_process(settings: Settings, environ: Mapping[str, str] = os.environ
         parent_start_ticks=start_ticks(os.getppid()),
         rendezvous=find_rendezvous(job_id, environ),
         actor=_label(next((job.actor for job in jobs if job.actor), "")),
+        run_id=_label(_first(environ, RUN_VARIABLE)),
     )
 
 

@@ -7,7 +7,6 @@ code unless it has a handler, and those are the job's own, so only its parent ca
 import atexit
 import functools
 import os
-import signal
 import subprocess
 import time
 from collections import deque
@@ -29,7 +28,6 @@ from memwatch._threads import TIMEOUT_SECONDS, call_with_timeout
 
 _LEAVING_SECONDS = 1  # os._exit is how a watchdog ends a job whose disk hangs
 _MAX_DEATHS = 4096
-_SIGNAL_NAMES = {number.value: number.name for number in signal.Signals}
 
 
 class _Death(NamedTuple):
@@ -37,6 +35,20 @@ class _Death(NamedTuple):
     pid: int
     signal: int
     reaped_seconds: float
+
+
+class _OsFunction:
+    """Like the builtin it replaces, it is not bound if a class keeps it, and pickles by name."""
+
+    def __init__(self, call: Callable[..., Any], original: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, original)
+        self.__module__, self._call = "os", call
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(*args, **kwargs)
+
+    def __reduce__(self) -> str:
+        return str(vars(self)["__name__"])
 
 
 class EndingNotes:
@@ -66,7 +78,6 @@ class EndingNotes:
     def _note_before(self, name: str, cause: str) -> None:
         leave = getattr(os, name)
 
-        @functools.wraps(leave)
         def noting(*args: Any, **kwargs: Any) -> Any:
             if (process := self._own_process()) is None:
                 return leave(*args, **kwargs)
@@ -79,10 +90,10 @@ class EndingNotes:
                 finally:  # it has failed, as execvp does in most folders of PATH
                     _attempt(lambda: self._withdraw(uid), _LEAVING_SECONDS * is_noted)
 
-        noting.__module__ = "os"  # where pickle will look for it
+        replacement = _OsFunction(noting, leave)
         if leave in os.supports_fd:
-            os.supports_fd.add(noting)
-        setattr(os, name, noting)
+            os.supports_fd.add(replacement)
+        setattr(os, name, replacement)
 
     def _watch_reaping(self, kind: type, name: str) -> None:
         if (reap := getattr(kind, name, None)) is None:  # a library has put its own class there
@@ -115,8 +126,7 @@ class EndingNotes:
             # The first to be reaped after the record's end, since a PID may be used again.
             for _, pid, number, reaped_seconds in deaths:
                 if pid == record.process.pid and reaped_seconds >= record.updated_seconds:
-                    name = _SIGNAL_NAMES.get(number, f"signal {number}")
-                    self._write(record.process.process_uid, Ending(ending.SIGNAL, name))
+                    self._write(record.process.process_uid, ending.by_signal(number))
                     break
 
     def _paths(self, process_uid: str) -> list[Path]:

@@ -1,0 +1,53 @@
+"""What `memwatch run` ends with: a few lines, however many processes there were."""
+
+from collections.abc import Iterator
+
+from memwatch._report.jobs import group_into_jobs
+from memwatch._report.survey import Survey
+from memwatch._report.text import describe_job
+from memwatch._report.views import DeviceView, ProcessView
+from memwatch._sizes import format_size
+from memwatch._text import plural, printable
+
+_LINES = 5
+_TROUBLES = 3  # of each kind
+
+
+def summary_lines(survey: Survey) -> Iterator[str]:
+    # A launcher imports torch, but allocates nothing.
+    users = [v for v in survey.everyone() if v.oom_count or any(d.peak_bytes for d in v.devices)]
+    if not users:
+        yield "No process of this command was seen to allocate a tensor on a watched device."
+        return
+    for job in [job for job in group_into_jobs(users) if len(job.processes) > 1][:_TROUBLES]:
+        yield from describe_job(job, len(job.processes))
+    pairs = [(view, device) for view in users for device in view.devices]
+    if pairs:
+        view, device = max(pairs, key=lambda p: (p[1].device.name != "cpu", p[1].peak_bytes))
+        among = f", the highest of {plural(len(users), 'process')}" * (len(users) > 1)
+        yield f"{view.process.describe()}{among}"
+        yield from _peak(device)
+    for view, device in [pair for pair in pairs if pair[1].leak_bytes_per_second][:_TROUBLES]:
+        yield printable(f"{view.process.describe()}: {device.device.name} was leaking.")
+        yield from device.grown._table("line", _LINES) if device.grown else ()
+    for view in [view for view in users if view.has_crashed or view.signal][:_TROUBLES]:
+        yield f"{view.process.describe()}: {view.describe_state()}"
+    yield from _verdicts(users)
+
+
+def _peak(view: DeviceView) -> Iterator[str]:
+    when = view.peak._when() if view.peak else ""
+    yield printable(f"{view.device.name}: a peak of {format_size(view.peak_bytes)}{when}")
+    yield from [f"  {view.describe_kinds()}"] * bool(view.peak_kinds)
+    yield from view.peak._table("line", _LINES) if view.peak else ()
+
+
+def _verdicts(views: list[ProcessView]) -> Iterator[str]:
+    """Each one once, since ranks tend to run out together."""
+    latest = {view.ooms[-1].verdict: view.ooms[-1] for view in reversed(views) if view.ooms}
+    if count := sum(view.oom_count for view in views):
+        yield f"{plural(count, 'OOM')} in {plural(sum(v.oom_count > 0 for v in views), 'process')}."
+    for report in [*latest.values()][:_TROUBLES]:
+        yield f"{report.process.describe()}: {report.describe_request()}."
+        yield report.describe_verdict()
+        yield printable(f"Next: {report.next_step}")
