@@ -7,7 +7,8 @@ import json
 import sys
 from pathlib import Path
 
-from memwatch._shim import recipe, sources, toolchain
+from memwatch._builds import recipe
+from memwatch._shim import sources, toolchain
 
 
 def compile_database(generated_dir: Path) -> list[dict[str, object]]:

@@ -11,8 +11,9 @@ from pathlib import Path
 import pytest
 
 import memwatch
+from memwatch._builds import cache
 from memwatch._settings import Settings
-from memwatch._shim import cache, sources
+from memwatch._shim import sources
 from tests import stand_in
 from tests.job_server import INSIDE, JobServer
 

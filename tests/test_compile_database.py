@@ -2,7 +2,7 @@
 
 import subprocess
 
-from memwatch._shim import recipe
+from memwatch._builds import recipe
 from scripts.compile_commands import compile_database
 
 

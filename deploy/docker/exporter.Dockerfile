@@ -1,9 +1,13 @@
-# The exporter alone, without torch. Build it from the repository's root.
+# A bundle, with no torch: the exporter, and what the init container copies into a pod.
+# Build it from the repository's root. After `make wheel`, it has the prebuilt shims that jobs need.
+FROM python:3.12.11-slim-bookworm AS build
+COPY . /source
+RUN set -- /source/dist/memwatch-*-manylinux*_"$(uname -m)".whl; [ -e "$1" ] || set -- /source; \
+    /source/deploy/make-bundle "$@" /opt/memwatch
+
 FROM python:3.12.11-slim-bookworm
-COPY pyproject.toml README.md memwatch.pth /source/
-COPY memwatch /source/memwatch
-RUN pip install --no-cache-dir click nvidia-ml-py prometheus_client rich \
-    && pip install --no-cache-dir --no-deps /source
+COPY --from=build /opt/memwatch /opt/memwatch
+ENV PATH=/opt/memwatch/bin:$PATH
 # Where NVIDIA's runtime is the default one, these bring NVML without taking a GPU.
 ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=utility
 USER 65534:65534

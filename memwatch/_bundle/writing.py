@@ -6,18 +6,20 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
+from memwatch._builds import cache, prebuilt, recipe
 from memwatch._bundle.dependencies import installed_dependencies
 from memwatch._bundle.layout import MARKER, PACKAGE
 from memwatch._errors import MemwatchError
 from memwatch._settings import Settings
-from memwatch._shim import cache, prebuilt, recipe
 from memwatch._version import __version__
 
 _PARTS = ("lib", "bin", "hook")
 _COMPILE_TIMEOUT_SECONDS = 300
+_OTHER_PYTHONS = [f"python3.{n}" for n in range(10, 20) if n != sys.version_info.minor]
 
 
 def available_shims(settings: Settings) -> dict[recipe.BuildName, Path]:
@@ -45,6 +47,9 @@ def write_bundle(folder: Path, shims: Sequence[Path], pythons: Sequence[str]) ->
             _copy_dependencies(new / "lib")
             for python in dict.fromkeys([sys.executable, *pythons]):
                 _compile_bytecode(new, python)
+            for python in filter(None, map(shutil.which, _OTHER_PYTHONS)):
+                with suppress(MemwatchError):  # pyenv's shims are there whether they work or not
+                    _compile_bytecode(new, python)
             (new / MARKER).write_text(f"version 1\nmemwatch {__version__}\n")
             for path in new.rglob("*"):  # whatever the umask: it is for every user
                 path.chmod(0o755 if path.is_dir() or path.parent == new / "bin" else 0o644)
@@ -75,7 +80,7 @@ def _copy_package(bundle: Path, shims: Sequence[Path]) -> None:
         folder.chmod(0o755)  # the original may be read-only
     for shim in shims:
         _copy(shim, package / prebuilt.FOLDER.relative_to(PACKAGE) / shim.name)
-    _copy(PACKAGE / "_bundle/launcher.py", bundle / "bin/memwatch")
+    _copy(PACKAGE / "_cli/launcher.py", bundle / "bin/memwatch")
     hook = (PACKAGE / "_bundle/hook/sitecustomize.py").read_text()
     (bundle / "hook").mkdir()
     (bundle / "hook/sitecustomize.py").write_text(hook.replace('"../../.."', '"../lib"'))

@@ -17,7 +17,8 @@ def build(force: bool, strict: bool) -> None:
     It needs a C++ compiler, and no GPU or driver. The build goes into the Python environment where
     that is writable, so every user of the environment finds it.
     """
-    from memwatch._shim import cache, sources
+    from memwatch._builds import cache
+    from memwatch._shim import sources
     from memwatch._shim.build import build_library
     from memwatch._shim.library import load_library
 

@@ -15,7 +15,7 @@ from memwatch._settings import current_settings
     "--python",
     "pythons",
     multiple=True,
-    help="Include bytecode for this Python too, so that its jobs start sooner. Repeatable.",
+    help="Include bytecode for this Python, as for those on PATH, so that it starts sooner.",
 )
 def bundle(folder: Path, pythons: tuple[str, ...]) -> None:
     """Write a folder that watches jobs in environments that do not have memwatch.

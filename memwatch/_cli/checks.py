@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from memwatch._bundle.layout import hook_folder, own_bundle
+from memwatch._cli.nvml_check import check_nvml
 from memwatch._errors import MemwatchError, describe
 from memwatch._settings import ALL_DEPTHS, Settings, torch_env_disables_caching
 from memwatch._sizes import format_size
@@ -46,8 +47,8 @@ def run_checks(settings: Settings) -> list[tuple[str, Finding]]:
 def effective_settings(settings: Settings) -> dict[str, str]:
     kinds, caches = settings.devices or (), [settings.cache_dir] if settings.cache_dir else []
     if "torch" in sys.modules:
+        from memwatch._builds.cache import cache_folders
         from memwatch._runtime.devices import watched_kinds
-        from memwatch._shim.cache import cache_folders
 
         kinds, caches = watched_kinds(settings), cache_folders(settings)
     torch_default = "on" if torch_env_disables_caching() else "off"
@@ -108,7 +109,8 @@ def _torch(_: Settings) -> Finding:
 
 
 def _cached_shim(settings: Settings) -> Path | None:
-    from memwatch._shim import cache, sources
+    from memwatch._builds import cache
+    from memwatch._shim import sources
 
     return cache.find_library(settings, sources.library_name())
 
@@ -147,8 +149,9 @@ def _headers(settings: Settings) -> Finding:
 
 
 def _shim(settings: Settings) -> Finding:
+    from memwatch._builds import cache
     from memwatch._runtime import counting, devices
-    from memwatch._shim import cache, sources
+    from memwatch._shim import sources
 
     if path := _cached_shim(settings):
         for kind in devices.watched_kinds(settings):
@@ -190,22 +193,7 @@ def _driver(settings: Settings) -> Finding:
 
 
 def _nvml(_: Settings) -> Finding:
-    if find_spec("pynvml") is None:
-        return Finding("problem", "pynvml is missing. Run `pip install nvidia-ml-py`.")
-    import pynvml
-
-    try:
-        pynvml.nvmlInit()
-        version = pynvml.nvmlSystemGetDriverVersion()
-        pynvml.nvmlShutdown()
-    except pynvml.NVMLError as error:
-        return Finding(
-            "note",
-            f"{error}. It comes with the NVIDIA driver; in a container, add `utility` to "
-            "NVIDIA_DRIVER_CAPABILITIES. Counting works without it; headroom and the figures of "
-            "whole GPUs do not.",
-        )
-    return Finding("ok", f"driver {version}")
+    return Finding(*check_nvml())
 
 
 def _hook(_: Settings) -> Finding:

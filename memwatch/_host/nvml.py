@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
+from memwatch._host.bindings import load_pynvml
 from memwatch._threads import native_lock, start_hidden_thread
 
 _TIMEOUT_SECONDS = 2.0
@@ -79,8 +80,7 @@ class Nvml:
             self._busy.release()
 
     def _ask(self, uuids: Collection[str]) -> None:
-        import pynvml
-
+        pynvml = load_pynvml()
         if not self._is_open:
             pynvml.nvmlInit()
         self._is_open = False
@@ -98,8 +98,7 @@ def read_gpus(uuids: Collection[str], numbers: dict[str, int]) -> list[Gpu | Unr
     """NVML must be open. `numbers` keeps each GPU's index by UUID from one call to the next, since
     a lost GPU gives no UUID, and may not be listed at all.
     """
-    import pynvml
-
+    pynvml = load_pynvml()
     gpus: list[Gpu | UnreadableGpu] = []
     unnamed: dict[int, UnreadableGpu] = {}
     seen = set()
@@ -138,8 +137,7 @@ def read_gpus(uuids: Collection[str], numbers: dict[str, int]) -> list[Gpu | Unr
 
 def lacks_persistence_mode() -> bool:
     """Whether it is off on every GPU. It is turned off on one alone in order to reset that one."""
-    import pynvml
-
+    pynvml = load_pynvml()
     modes = set()
     for number in range(pynvml.nvmlDeviceGetCount()):
         with suppress(pynvml.NVMLError):
@@ -149,8 +147,7 @@ def lacks_persistence_mode() -> bool:
 
 
 def _reason(error: Any) -> Literal["lost", "unsupported", "denied"]:
-    import pynvml
-
+    pynvml = load_pynvml()
     if error.value in (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND):
         return "unsupported"
     # A GPU that has fallen off the bus gives "Unknown Error" as well as "GPU is lost".
@@ -158,8 +155,7 @@ def _reason(error: Any) -> Literal["lost", "unsupported", "denied"]:
 
 
 def _is_partitioned(handle: Any) -> bool:
-    import pynvml
-
+    pynvml = load_pynvml()
     try:
         return bool(pynvml.nvmlDeviceGetMigMode(handle)[0] == pynvml.NVML_DEVICE_MIG_ENABLE)
     except pynvml.NVMLError:
@@ -167,8 +163,7 @@ def _is_partitioned(handle: Any) -> bool:
 
 
 def _utilization(handle: Any) -> int | None:
-    import pynvml
-
+    pynvml = load_pynvml()
     try:
         return int(pynvml.nvmlDeviceGetUtilizationRates(handle).gpu)
     except pynvml.NVMLError:  # as with MIG
@@ -176,8 +171,7 @@ def _utilization(handle: Any) -> int | None:
 
 
 def _describe(handle: Any, uuid: str) -> Gpu:
-    import pynvml
-
+    pynvml = load_pynvml()
     try:  # as nvidia-smi does, which leaves out what the driver keeps for itself
         memory = pynvml.nvmlDeviceGetMemoryInfo(handle, version=pynvml.nvmlMemory_v2)
     except pynvml.NVMLError:

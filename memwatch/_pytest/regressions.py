@@ -117,7 +117,7 @@ class Regressions:
         baseline.write(path, Baseline(environment, tests))
         yield f"Saved {plural(len(self._measured), 'test')} to {path}."
         if others:
-            yield f"Kept the figures of {plural(len(others), 'test')} that this run did not measure."
+            yield f"Kept the figures of {plural(len(others), 'unmeasured test')}."
         if dropped := earlier.tests.keys() - tests.keys():
             yield from self._listed("Dropped", sorted(dropped))
 

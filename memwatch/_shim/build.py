@@ -9,9 +9,10 @@ from pathlib import Path
 
 import filelock
 
+from memwatch._builds import cache
 from memwatch._errors import MemwatchError, reraise_if_from_job
 from memwatch._settings import Settings
-from memwatch._shim import cache, interface, sources, toolchain
+from memwatch._shim import interface, sources, toolchain
 
 _COMPILE_TIMEOUT_SECONDS = 300
 _LOCK_TIMEOUT_SECONDS = 120

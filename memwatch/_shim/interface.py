@@ -8,8 +8,8 @@ from pathlib import Path
 
 import torch
 
+from memwatch._builds.recipe import SOURCE_DIR
 from memwatch._errors import MemwatchError
-from memwatch._shim.recipe import SOURCE_DIR
 
 _OLDEST, _NEWEST = 209, 216
 _SUPPORTED = "2.9 to 2.16"

@@ -10,10 +10,11 @@ from ctypes import POINTER, c_bool, c_char_p, c_int, c_int64, c_size_t, py_objec
 from pathlib import Path
 from typing import NamedTuple
 
+from memwatch._builds import cache
 from memwatch._errors import MemwatchError
 from memwatch._record.statistics import SNAPSHOT_STATISTICS
 from memwatch._settings import Settings
-from memwatch._shim import cache, sources
+from memwatch._shim import sources
 from memwatch._shim.calling import ERROR, Figures, bind
 from memwatch._shim.files import Files
 from memwatch._shim.inspecting import Inspecting

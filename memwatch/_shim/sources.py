@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from memwatch._shim import recipe
+from memwatch._builds import recipe
 
 TORCH_DIR = Path(torch.__file__).parent
 

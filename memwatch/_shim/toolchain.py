@@ -12,9 +12,9 @@ from pathlib import Path
 
 import torch
 
+from memwatch._builds.recipe import SOURCE_DIR
 from memwatch._errors import MemwatchError
 from memwatch._shim import interface
-from memwatch._shim.recipe import SOURCE_DIR
 from memwatch._shim.sources import TORCH_DIR, torch_has_cuda
 
 _ELSEWHERE = "or run `memwatch build` in this environment on a machine that has one"

@@ -5,7 +5,7 @@ import os
 import re
 import subprocess
 import sys
-from importlib.metadata import packages_distributions
+import time
 from pathlib import Path
 
 import kubernetes_validate
@@ -60,23 +60,6 @@ def test_the_services_find_each_other_and_their_files():
     assert list(inside_grafana(provider["options"]["path"]).iterdir()) == [inside_grafana(home)]
 
 
-def test_the_exporter_needs_no_more_than_its_image_installs(python):
-    text = (ROOT / SERVICES["exporter"]["build"]["dockerfile"]).read_text()
-    installed = re.search(r"pip install --no-cache-dir (.*) \\", text)[1].split()
-    assert "torch" not in installed
-    others = [
-        m for m, owners in packages_distributions().items() if {*owners}.isdisjoint(installed)
-    ]
-    code = f"""
-        import sys
-        sys.modules.update(dict.fromkeys({others} - sys.modules.keys() - {{"memwatch"}}))
-        from memwatch._cli.main import main
-        main(["serve", "--port", "0"])
-    """
-    url = python.start_code(code).stdout.readline().split()[-1]
-    assert "memwatch_exporter_info" in {sample.name for sample in scrape(url)}
-
-
 @pytest.mark.parametrize("name", ["pod", "daemonset"])
 def test_a_workload_is_valid_and_the_monitor_selects_it(name):
     workload = load(f"deploy/kubernetes/{name}.yaml")
@@ -107,10 +90,19 @@ def test_systemd_accepts_the_unit_and_makes_the_folder(tmp_path):
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, "memwatch" in done.stderr) == (0, False), done.stderr
 
-    line = (ROOT / "deploy/systemd/memwatch.conf").read_text().replace("root root", "- -")
-    command = ["systemd-tmpfiles", "--create", f"--root={tmp_path}", "-"]
-    subprocess.run(command, input=line, text=True, check=True)
-    assert (tmp_path / "dev/shm/memwatch").stat().st_mode == 0o41777
+    def tmpfiles(action):
+        text = "".join(path.read_text() for path in sorted(ROOT.glob("deploy/systemd/*.conf")))
+        command = ["systemd-tmpfiles", action, f"--root={tmp_path}", "-"]
+        subprocess.run(command, input=text.replace("root root", "- -"), text=True, check=True)
+
+    tmpfiles("--create")
+    for folder in (tmp_path / "dev/shm/memwatch", tmp_path / "run/memwatch"):
+        assert folder.stat().st_mode == 0o41777
+        for name, days in (("new", 1), ("old", 3)):
+            (folder / name).touch()
+            os.utime(folder / name, (time.time(), time.time() - days * 86400))
+        tmpfiles("--clean")
+        assert os.listdir(folder) == ["new"]
 
 
 def test_the_slurm_recipe_publishes_its_targets_and_clears_up(python, tmp_path):

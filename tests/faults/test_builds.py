@@ -6,9 +6,10 @@ import signal
 import pytest
 from filelock import FileLock
 
+from memwatch._builds import cache
 from memwatch._record.reader import read_folder
 from memwatch._settings import Settings
-from memwatch._shim import cache, library
+from memwatch._shim import library
 from tests.faults.victim import job, warning_of
 from tests.support import eventually
 

@@ -110,8 +110,8 @@ def test_a_cache_folder_that_hangs_costs_the_shim(python, start, real_build, tmp
     (cache := tmp_path / "disk/MEMWATCH_CACHE_DIR").mkdir(parents=True)
     (cache / real_build.name).write_bytes(real_build.read_bytes())
     code = """
-import memwatch._shim.cache
-memwatch._shim.cache._TIMEOUT_SECONDS = 0.1
+import memwatch._builds.cache
+memwatch._builds.cache._TIMEOUT_SECONDS = 0.1
 hang(), print(memwatch.enable())
 """
     done = python.finish(start(code, "MEMWATCH_CACHE_DIR"))

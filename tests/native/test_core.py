@@ -4,7 +4,8 @@ import re
 import subprocess
 from pathlib import Path
 
-from memwatch._shim import recipe, sources, toolchain
+from memwatch._builds import recipe
+from memwatch._shim import sources, toolchain
 
 SOURCE = Path(__file__).with_name("core_test.cpp")
 

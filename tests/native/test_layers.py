@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from memwatch._shim import recipe, sources, toolchain
+from memwatch._builds import recipe
+from memwatch._shim import sources, toolchain
 
 ROOT = recipe.SOURCE_DIR
 # A folder may include itself and those on earlier lines.

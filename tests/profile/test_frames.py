@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from memwatch._shim import recipe, toolchain
+from memwatch._builds import recipe
+from memwatch._shim import toolchain
 from tests.support import warnings_in
 
 PROGRAM = Path(__file__).parents[1] / "programs/walk_frames.py"

@@ -63,7 +63,7 @@ def test_growth_fails_with_its_line_and_other_changes_are_listed(run, device):
             "New: test_it.py::test_named?new?",
             "Removed: test_it.py::test_named?old?",
             "Saved 7 tests to *memory.json.",
-            "Kept the figures of 1 test that this run did not measure.",
+            "Kept the figures of 1 unmeasured test.",
             "Dropped: test_it.py::test_named?old?",
         ],
     ):

@@ -7,13 +7,13 @@ import time
 
 import pytest
 
+from memwatch._builds.recipe import SOURCE_DIR
 from memwatch._host.cgroup import limiting_cgroup
 from memwatch._record.history import SERIES_BYTES, decode_device
 from memwatch._record.layout import Device, history_offset
 from memwatch._record.reader import read_folder, read_history
 from memwatch._report.survey import survey
 from memwatch._report.text import as_text
-from memwatch._shim.recipe import SOURCE_DIR
 from memwatch._shim.toolchain import find_compiler
 from tests.profile.test_stored import SAMPLE
 from tests.support import PROCESS, MiB, eventually, record_bytes, sealed, warnings_in

@@ -11,8 +11,9 @@ import pytest
 import torch
 
 from memwatch import MemwatchError
+from memwatch._builds import cache, recipe
 from memwatch._settings import Settings
-from memwatch._shim import build, cache, recipe, sources
+from memwatch._shim import build, sources
 from tests.support import MiB, warnings_in
 
 COUNT = """

@@ -5,8 +5,9 @@ import subprocess
 
 import pytest
 
+from memwatch._builds import cache
 from memwatch._settings import Settings
-from memwatch._shim import cache, sources, toolchain
+from memwatch._shim import sources, toolchain
 from tests.support import warnings_in
 
 

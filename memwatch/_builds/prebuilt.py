@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from memwatch._shim.recipe import BuildName
+from memwatch._builds.recipe import BuildName
 
-FOLDER = Path(__file__).with_name("prebuilt")
+FOLDER = Path(__file__).parents[1] / "_shim/prebuilt"
 
 
 def builds_in(folder: Path) -> Iterator[tuple[BuildName, Path]]:

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from memwatch._builds import prebuilt
 from memwatch._errors import MemwatchError
 from memwatch._settings import Settings
-from memwatch._shim import prebuilt
 from memwatch._threads import call_with_timeout
 
 _SEAL_BYTES = hashlib.sha256().digest_size

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from memwatch._record.statistics import DETAIL_STATISTICS, SNAPSHOT_STATISTICS, UNKNOWN
 
-SOURCE_DIR = Path(__file__).parent / "csrc"
+SOURCE_DIR = Path(__file__).parents[1] / "_shim/csrc"
 
 
 class BuildName(NamedTuple):
