@@ -54,7 +54,9 @@ benchmark: $(VENV)/installed-gpu
 	$(BIN)/python benchmarks/graph_cycles.py
 	$(BIN)/python benchmarks/timeline.py
 	$(BIN)/python benchmarks/markers.py
+	$(BIN)/python benchmarks/callbacks.py
 	$(BIN)/python benchmarks/scrape.py
+	$(BIN)/python benchmarks/report.py
 
 # TORCHES=2.11.0 builds for that one, and TORCHES=installed for the one in the environment.
 wheel: $(VENV)/installed

@@ -57,11 +57,11 @@ def report(title: str, plain: Run, changed: Run, pairs: int) -> None:
     print(f"{title}: {added:+.2f} ms ({low:+.2f} to {high:+.2f}){onto}", flush=True)
 
 
-def bare_start(folder: Path, *, with_hook: bool) -> Run:
+def bare_start(folder: Path, *, with_hook: bool, **variables: str) -> Run:
     venv.create(folder, symlinks=True)
     if with_hook:
         shutil.copy(Path(__file__).parents[1] / "memwatch.pth", *folder.glob("lib/*/site-packages"))
-    environment = clean_environment()
+    environment = clean_environment() | variables
 
     def run() -> float:
         started = time.perf_counter()
@@ -87,6 +87,14 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         starts = [bare_start(Path(scratch, str(hook)), with_hook=hook) for hook in (False, True)]
         report("Python's start, MEMWATCH unset", *starts, 10 * pairs)
+        bundle = Path(scratch, "bundle")
+        subprocess.run([sys.executable, "-m", "memwatch", "bundle", bundle], check=True)
+        hook = {"PYTHONPATH": f"{bundle}/hook", "MEMWATCH": "1", "PYTHONDONTWRITEBYTECODE": "1"}
+        attached = bare_start(Path(scratch, "attached"), with_hook=False, **hook)
+        report("Python's start, with a bundle's hook", starts[0], attached, 10 * pairs)
+        for bytecode in [*bundle.rglob("__pycache__")]:
+            shutil.rmtree(bytecode)
+        report("The same, with no bytecode for this Python", starts[0], attached, 10 * pairs)
         watched = timed(TIMED_IMPORT, {"MEMWATCH": "1", "MEMWATCH_DIR": f"{scratch}/records"})
         report("import torch, MEMWATCH=1", timed(TIMED_IMPORT, {}), watched, pairs)
         # The import's own spread is larger than what is added, so that is also timed by itself.

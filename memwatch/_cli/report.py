@@ -80,7 +80,7 @@ def report(
         write_page(found, page)
         click.echo(f"Wrote {click.format_filename(page)}", err=wants_json)
     if wants_json:
-        for piece in json_pieces(found):
+        for piece in json_pieces(found, keeps_limit=limit is not None):
             click.echo(piece, nl=False)
         click.echo()
     elif not page:

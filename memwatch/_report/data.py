@@ -12,23 +12,29 @@ from memwatch._report.survey import Survey
 from memwatch._report.views import DeviceView, ProcessView
 
 _VERSION = 1
+_MAX_IN_FULL = 4096  # programs count on having every detail of this many
 
 
 def as_json(survey: Survey) -> str:
     return "".join(json_pieces(survey))
 
 
-def json_pieces(survey: Survey) -> Iterator[str]:
+def json_pieces(survey: Survey, *, keeps_limit: bool = False) -> Iterator[str]:
     """A process at a time, since the history of one can take a megabyte."""
-    everyone, left_out = survey.everyone(), set(map(id, survey.left_out))
+    everyone, outlines = survey.everyone(), set(map(id, survey.left_out))
+    is_limited = keeps_limit or len(everyone) > _MAX_IN_FULL
+    left_out = survey.left_out if is_limited else []
     rest = {
         "jobs": [_job(job) for job in group_into_jobs(everyone) if len(job.processes) > 1],
-        "left_out": {"processes": len(left_out), **count_troubles(survey.left_out)},
+        "left_out": {"processes": len(left_out), **count_troubles(left_out)},
         "skipped": survey.skipped,
     }
     yield f'{{"version": {_VERSION}, "processes": ['
     for number, view in enumerate(everyone):
-        yield ", " * (number > 0) + json.dumps(_process(view, id(view) not in left_out))
+        is_outline = id(view) in outlines
+        if is_outline and not is_limited:
+            view, is_outline = survey.files[view.process.process_uid].in_full(), False
+        yield ", " * (number > 0) + json.dumps(_process(view, not is_outline))
     yield "], " + json.dumps(rest).removeprefix("{")
 
 

@@ -5,7 +5,8 @@ import time
 from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from copy import copy
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from memwatch._host.processes import is_running
@@ -93,6 +94,15 @@ class ProcessFiles:
             return UNKNOWN
         last = history.decode_host(host_series, last=2)
         return HOST_KILLED if any(map(_is_short_of_memory, last)) else KILLED
+
+    def in_full(self) -> ProcessView:
+        """A copy with all its details, which take about a megabyte for as long as it is kept."""
+        devices = [*map(copy, self.view.devices)]
+        files = replace(self, view=replace(self.view, devices=devices, ooms=[]))
+        files.read_history()
+        files.read_reports()
+        files.read_profile()
+        return files.view
 
     def read_history(self) -> None:
         if not self.entry:

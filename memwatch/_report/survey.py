@@ -33,6 +33,7 @@ class Survey:
     # Those beyond the limit, with no history, profile or OOM report.
     left_out: list[ProcessView] = field(default_factory=list)
     selection: Selection = field(default_factory=Selection)
+    files: dict[str, ProcessFiles] = field(default_factory=dict)  # by UID
 
     def everyone(self) -> list[ProcessView]:
         return sorted(self.processes + self.left_out, key=ProcessView.severity, reverse=True)
@@ -71,7 +72,7 @@ def survey(
 ) -> Survey:
     """Reads `limit` processes in full. An imbalance's two profiles are read in any case."""
     found = Survey([], [], {}, selection=selection or Selection())
-    files = _read_outlines(found, folders, ask_driver, ended_since_seconds)
+    files = found.files = _read_outlines(found, folders, ask_driver, ended_since_seconds)
     for folder in folders:
         _list_reports(found, files, folder, ended_since_seconds)
     views = [own.view for own in files.values() if own.view.devices or own.reports]

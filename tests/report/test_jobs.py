@@ -9,12 +9,13 @@ from rich.console import Console
 
 from memwatch._host.nvml import Gpu
 from memwatch._record import reader
-from memwatch._report.data import as_json
+from memwatch._report.data import as_json, json_pieces
 from memwatch._report.finding import Selection
 from memwatch._report.page import as_html
 from memwatch._report.survey import survey
 from memwatch._report.table import as_table
 from memwatch._report.text import as_text
+from tests.report.test_views import SAMPLE
 from tests.support import GPU0, MiB, running, write_ended
 
 
@@ -107,8 +108,24 @@ def test_of_too_many_the_worst_and_the_newest_are_shown_and_the_rest_are_counted
     assert shown == [0, 1, 2, 55, 56, 57, 58, 59]
     assert "Left out: 52 processes (52 killed)" in as_text(found)
     assert "Left out: 52 processes" in as_html(found)
-    details = [process["has_details"] for process in json.loads(as_json(found))["processes"]]
-    assert (len(details), sum(details)) == (60, 8)
+    for keeps_limit, count in ((True, 8), (False, 60)):
+        data = json.loads("".join(json_pieces(found, keeps_limit=keeps_limit)))
+        details = [process["has_details"] for process in data["processes"]]
+        assert (len(details), sum(details), data["left_out"]["processes"]) == (
+            60,
+            count,
+            60 - count,
+        )
+
+
+def test_json_has_the_oom_reports_of_those_that_the_text_leaves_out(records):
+    records.mkdir()
+    report = json.loads(SAMPLE.read_text())
+    for uid in "abc":
+        report["process"]["process_uid"] = uid
+        (records / f"{uid}.oom").write_text(json.dumps(report))
+    processes = json.loads(as_json(surveyed(records, limit=1)))["processes"]
+    assert [len(process["oom_reports"]) for process in processes] == [1, 1, 1]
 
 
 def test_past_the_cap_on_records_the_oldest_are_skipped_whatever_their_names(records):
