@@ -41,9 +41,9 @@ def run_to_its_end(command: Sequence[str], environ: Mapping[str, str]) -> int:
     wanted = [number for number in _PASSED_ON if signal.getsignal(number) != signal.SIG_IGN]
     for number in (*wanted, signal.SIGCHLD):
         signal.signal(number, lambda *_: None)
+    witness = _start_witness()
     job = subprocess.Popen(command, env=environ, close_fds=False)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [*wanted, signal.SIGCHLD])
-    witness = _start_witness()
     while job.poll() is None:
         if (received := os.read(arrived, 1)[0]) == signal.SIGCHLD:
             continue

@@ -9,15 +9,13 @@ import stat
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from memwatch._record.layout import BadRecordError
-from memwatch._record.oom import MAX_TEXT_LENGTH, Holding
+from memwatch._record.notes import read_note
+from memwatch._record.oom import Holding
 from memwatch._record.reader import open_plain_file
-from memwatch._record.typed import from_json
 
 SUFFIX = ".holders"
 VERSION = 1
 MAGIC = b'{"format": "memwatch-holders"'
-_MAX_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -44,14 +42,4 @@ def encode(answer: Answer) -> bytes:
 
 
 def read_answer(path: Path, owner: int) -> Answer:
-    with open_plain_file(path) as (descriptor, status):
-        if status.st_uid != owner:
-            raise BadRecordError("not the same user's as its record")
-        data = os.pread(descriptor, _MAX_BYTES, 0)
-    try:
-        content = json.loads(data)
-        if content["version"] == VERSION:
-            return from_json(Answer, content, MAX_TEXT_LENGTH)
-    except (ValueError, LookupError, TypeError, RecursionError) as error:
-        raise BadRecordError("cut short or damaged") from error
-    raise BadRecordError(f"a newer format; this release reads version {VERSION}")
+    return read_note(path, owner, Answer, VERSION)

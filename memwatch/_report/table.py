@@ -153,7 +153,7 @@ def _aligned(rows: list[Cells], width: int) -> Iterator[Text]:
     if "user" in widths:
         widths["user"] = min(widths["user"], _MAX_CELL_WIDTH if width >= _MEDIUM else 8)
         widths["device"] = min(widths["device"], _MAX_CELL_WIDTH)
-    gap = Text("  " if width >= _WIDE else " ")
+    gap = Text("  " if sum(widths.values()) + 2 * len(titles) <= width else " ")
     others = sum(widths[title] + len(gap) for title in titles[1:])
     widths["job"] = min(widths["job"], max(10, width - others))
     for row in rows:
