@@ -118,12 +118,17 @@ def test_top_prints_once_when_piped_and_follows_a_job_in_a_terminal(python, tmp_
     def screen():
         return subprocess.check_output(["tmux", *tmux, "capture-pane", "-p"], text=True)
 
-    eventually(lambda: "100.00 MiB 100.00 MiB 100.00 MiB 3.80 GiB" in screen())
+    def shows(figures):
+        return figures in " ".join(screen().split())
+
+    eventually(lambda: shows("100M 100M 100M 3.80G"))
     assert "GPU-a0a0a0a0" in screen()
     print(file=job.stdin, flush=True)
-    eventually(lambda: "300.00 MiB 300.00 MiB 300.00 MiB 3.61 GiB" in screen() and "▇" in screen())
+    eventually(lambda: shows("300M 300M 300M 3.61G") and "▇" in screen())
     piped = python.run("-m", "memwatch", "top").stdout
     assert r"[red]a\x1b[2J" in piped
-    assert ("\x1b" not in piped, piped.count("300.00 MiB")) == (True, 3)
+    *_, row, scale = piped.splitlines()
+    assert ("\x1b" not in piped, row.count("300.00 MiB")) == (True, 3)
+    assert scale == "Bars: allocated, from 0 to 300.00 MiB."
     subprocess.run(["tmux", *tmux, "send-keys", "C-c"], check=True)
     eventually(lambda: screen().split() == ["status", "0"])

@@ -1,5 +1,6 @@
 import json
 import os
+import sys
 import textwrap
 from types import SimpleNamespace
 
@@ -71,6 +72,41 @@ def test_a_submitted_ray_job_is_named_and_nothing_else_of_it_is_taken():
     process = describe_process(Settings(), {"RAY_JOB_CONFIG_JSON_ENV_VAR": json.dumps(config)})
     assert (process.job_name, process.job_id) == ("tune", "raysubmit_7")
     assert "secret" not in repr(process)
+
+
+class RayWorker:
+    """What `ray._private.worker.global_worker` has in Ray 2.61."""
+
+    mode = 1
+    core_worker = SimpleNamespace(get_job_config=lambda: SimpleNamespace(metadata={}))
+    current_job_id = bytes([2, 0, 0, 0])
+    current_task_function_name = "serving.Loading.__init__"
+
+    def __init__(self, name, instances):
+        self.name, self.actors = name, dict(enumerate(instances))
+        self.actor_id = SimpleNamespace(is_nil=lambda: name is None)
+
+    @property
+    def actor_name(self):
+        if self.name is None:
+            pytest.fail("Ray would abort this process")
+        return self.name
+
+
+@pytest.mark.parametrize(
+    ("name", "instances", "actor"),
+    [
+        ("policy", [SimpleNamespace()], "policy"),
+        ("", [SimpleNamespace()], "SimpleNamespace"),
+        ("", [], "Loading"),
+        (None, [], ""),
+    ],
+)
+def test_a_ray_actor_has_its_name_or_else_that_of_its_class(monkeypatch, name, instances, actor):
+    module = SimpleNamespace(global_worker=RayWorker(name, instances))
+    monkeypatch.setitem(sys.modules, "ray._private.worker", module)
+    process = describe_process(Settings(), {})
+    assert (process.actor, process.job_id) == (actor, "02000000")
 
 
 def in_a_pod(monkeypatch, tmp_path, pod, hosts="# Kubernetes-managed hosts file.\n"):
