@@ -29,6 +29,7 @@ os._exit(0)
 
 TIMED_START = """
 import os, time, torch
+torch.__spec__._initializing = True  # as the hook finds it, with no models to search for
 started = time.perf_counter()
 import memwatch._hook
 memwatch.enable()

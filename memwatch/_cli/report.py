@@ -1,5 +1,6 @@
 """`memwatch report`."""
 
+import gc
 from pathlib import Path
 
 import click
@@ -70,6 +71,7 @@ def report(
     from memwatch._report.text import as_text
 
     make_console()
+    gc.set_threshold(100_000)  # what it reads has no cycles, and would be searched again and again
     found = survey(
         folders_or_default(folders),
         Nvml(),

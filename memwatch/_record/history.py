@@ -4,6 +4,7 @@ import struct
 import zlib
 from bisect import bisect_right
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import NamedTuple
 
 from memwatch._record.statistics import UNKNOWN
@@ -55,7 +56,8 @@ def skim_floors(data: bytes) -> Floors:
     data = _padded(data)
     times, floors = _TIMES.unpack(data), _FLOORS.unpack(data)
     places = _in_order(times)
-    return Floors([times[place] for place in places], [floors[place] for place in places])
+    pick = itemgetter(*places, 0, 0)  # with fewer than two, it would give no tuple
+    return Floors(pick(times)[:-2], pick(floors)[:-2])
 
 
 def _padded(data: bytes) -> bytes:

@@ -3,6 +3,7 @@
 import json
 import os
 from dataclasses import dataclass
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -112,11 +113,12 @@ def _views(file: _File) -> list[View]:
     frames = [Frame(texts[f], line, texts[n], bool(own)) for f, line, n, own, *_ in file.frames]
     if len(file.sites) > _MAX_SITES:
         raise ValueError("too many sites")
+    links = [*map(itemgetter(0, 1), file.stacks)]  # the caller's stack, and the frame
 
     def site_of(index: int, module: int, phase: int, kind: int) -> Site:
         inner_first = []
         while index >= 0:
-            index, frame, *_ = file.stacks[index]
+            index, frame = links[index]
             inner_first.append(frames[frame])
             if len(inner_first) > _MAX_DEPTH:
                 raise ValueError("too deep a stack")
@@ -134,11 +136,7 @@ def _views(file: _File) -> list[View]:
         for index, size_bytes, count, *_ in view.rows:
             so_far = sums.get(keys[index], (0, 0))
             sums[keys[index]] = so_far[0] + size_bytes, so_far[1] + count
-        rows = [
-            sites[key]._replace(size_bytes=size, count=n)
-            for key, (size, n) in sums.items()
-            if size > 0
-        ]
+        rows = [Site(size, n, *sites[key][2:]) for key, (size, n) in sums.items() if size > 0]
         rows.sort(key=lambda site: -site.size_bytes)
         latest = sites[keys[view.site]] if view.site >= 0 else None
         has_steps = file.finished_steps > 0 or (latest is not None and latest.phase == "optimizer")

@@ -163,12 +163,16 @@ def read_folder(
     return listing
 
 
-def read_series(path: Path) -> Series:
-    """The host's, and those of the devices in use."""
+def read_series(path: Path, record: Record | None = None) -> Series:
+    """The host's, and those of the devices in use. It is quicker if the record has been read."""
     with open_plain_file(path) as (descriptor, _):
-        head_bytes = min(frame_offset(os.pread(descriptor, 16, 0)), MAX_FIGURES_END)
-        offset, devices = history_offset(os.pread(descriptor, head_bytes, 0))
         size = history.SERIES_BYTES
+        if record:
+            devices = [*record.devices]
+            offset = record.summary_offset - (1 + len(devices)) * size
+        else:
+            head_bytes = min(frame_offset(os.pread(descriptor, 16, 0)), MAX_FIGURES_END)
+            offset, devices = history_offset(os.pread(descriptor, head_bytes, 0))
         places = {device: offset + n * size for n, device in enumerate(devices, start=1)}
         used = (each for each in places.items() if any(os.pread(descriptor, 8, each[1])))
         return Series(

@@ -69,7 +69,8 @@ def _lows(floors: Floors, first: int, count: int) -> list[int]:
     """In parts of equal time, since old samples are a minute apart and new ones a second."""
     times, values = floors
     start, length = times[first], times[-1] - times[first] + 1
-    edges = [bisect_left(times, start + length * part / count, first) for part in range(count + 1)]
+    bounds = (start - (-length * part // count) for part in range(count + 1))  # rounded up
+    edges = [bisect_left(times, bound, first) for bound in bounds]
     return [min(values[left:right]) for left, right in pairwise(edges) if left < right]
 
 

@@ -4,6 +4,7 @@ import types
 from collections.abc import Callable
 from dataclasses import MISSING, fields, is_dataclass
 from functools import cache
+from itertools import chain
 from typing import Any, TypeVar, cast, get_args, get_origin
 
 _Kind = TypeVar("_Kind")
@@ -29,6 +30,13 @@ def _text(value: Any, max_length: int) -> Any:
     return _checked(value, is_right)
 
 
+def _table_of_numbers(rows: Any) -> Any:
+    """With no loop in Python, since a profile has a hundred thousand."""
+    cells = [*chain.from_iterable(rows)]
+    is_right = {type(rows), *map(type, rows)} == {list} and {*map(type, cells)} <= {int}
+    return _checked(rows, is_right and max(map(abs, cells), default=0) < 1 << 63)
+
+
 @cache
 def _builder(kind: Any, max_length: int) -> Callable[[Any], Any]:
     """A type is examined once, since a folder of records and profiles has millions of values."""
@@ -38,6 +46,8 @@ def _builder(kind: Any, max_length: int) -> Callable[[Any], Any]:
         return lambda value: _checked(value, type(value) is bool)
     if kind is int:
         return lambda value: _checked(value, type(value) is int and abs(value) < 1 << 63)
+    if kind == list[list[int]]:
+        return _table_of_numbers
     if is_dataclass(kind):
         members = [
             (each.name, _builder(cast(Any, each.type), max_length), each.default is MISSING)

@@ -56,8 +56,10 @@ class ProcessFiles:
             self.skipped[str(path)] = str(error)
 
     def _series(self) -> Series:
+        # A living process may replace its record with one that has more devices.
+        ended = self.entry.record if self.entry and not self.entry.alive else None
         with suppress(OSError, BadRecordError):
-            return read_series(self._path(SUFFIX))
+            return read_series(self._path(SUFFIX), ended)
         return Series(b"", {})
 
     def read_outline(self, entry: Entry, figures: dict[Device, dict[str, int]]) -> None:
