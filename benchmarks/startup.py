@@ -1,4 +1,4 @@
-"""What memwatch adds to the start of Python, and to `import torch`. Needs no GPU."""
+"""What memwatch adds to the start of Python, and of a job. Needs no GPU, but uses one if it can."""
 
 import argparse
 import compileall
@@ -18,14 +18,13 @@ from comparison import Environment, clean_environment, duration, median_with_int
 
 Run = Callable[[], float]
 
-TIMED_IMPORT = """
-import os, time
-started = time.perf_counter()
-import torch
-print(time.perf_counter() - started, flush=True)
+# Up to its first tensor. Its parent gives the time, so that Python's own start counts.
+TIMED_JOB = """
+import os, sys, time, torch
+torch.empty(1, device="cuda" if torch.cuda.is_available() else "cpu")
+print(time.monotonic() - float(sys.argv[1]), flush=True)
 os._exit(0)
 """
-
 
 TIMED_START = """
 import os, time, torch
@@ -74,29 +73,46 @@ def bare_start(folder: Path, *, with_hook: bool, **variables: str) -> Run:
 
 def timed(code: str, variables: Environment) -> Run:
     command, environment = [sys.executable, "-c", code], clean_environment() | {**variables}
-    return lambda: float(subprocess.check_output(command, env=environment))
+    return lambda: float(
+        subprocess.check_output([*command, str(time.monotonic())], env=environment)
+    )
+
+
+def hook_of(bundle: Path) -> dict[str, str]:
+    """A bundle is usually read-only, and so gains no bytecode."""
+    return {"PYTHONPATH": f"{bundle}/hook", "PYTHONDONTWRITEBYTECODE": "1"}
+
+
+def report_job(variables: Environment, pairs: int) -> None:
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as records:
+        watched = timed(TIMED_JOB, {**variables, "MEMWATCH": "1", "MEMWATCH_DIR": records})
+        report("A job's first tensor, MEMWATCH=1", timed(TIMED_JOB, {}), watched, pairs)
+    # The import's own spread is larger than what is added, so that is also timed by itself.
+    report("memwatch's start alone", lambda: 0.0, timed(TIMED_START, variables), pairs // 4)
+
+
+def report_python(scratch: Path, pairs: int) -> None:
+    starts = [bare_start(scratch / str(hook), with_hook=hook) for hook in (False, True)]
+    report("Python's start, MEMWATCH unset", *starts, pairs)
+    subprocess.run([sys.executable, "-m", "memwatch", "bundle", scratch / "bundle"], check=True)
+    hook = hook_of(scratch / "bundle")
+    attached = bare_start(scratch / "attached", with_hook=False, MEMWATCH="1", **hook)
+    report("Python's start, with a bundle's hook", starts[0], attached, pairs)
+    for bytecode in [*scratch.glob("bundle/**/__pycache__")]:
+        shutil.rmtree(bytecode)
+    report("The same, with no bytecode for this Python", starts[0], attached, pairs)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--pairs", type=int, default=48, help="of imports; ten times that of starts"
-    )
-    pairs = parser.parse_args().pairs
-    subprocess.run([sys.executable, "-m", "memwatch", "build"], check=True, capture_output=True)
-    compileall.compile_dir(Path(__file__).parents[1] / "memwatch", quiet=1)  # as pip does
-    with tempfile.TemporaryDirectory() as scratch:
-        starts = [bare_start(Path(scratch, str(hook)), with_hook=hook) for hook in (False, True)]
-        report("Python's start, MEMWATCH unset", *starts, 10 * pairs)
-        bundle = Path(scratch, "bundle")
-        subprocess.run([sys.executable, "-m", "memwatch", "bundle", bundle], check=True)
-        hook = {"PYTHONPATH": f"{bundle}/hook", "MEMWATCH": "1", "PYTHONDONTWRITEBYTECODE": "1"}
-        attached = bare_start(Path(scratch, "attached"), with_hook=False, **hook)
-        report("Python's start, with a bundle's hook", starts[0], attached, 10 * pairs)
-        for bytecode in [*bundle.rglob("__pycache__")]:
-            shutil.rmtree(bytecode)
-        report("The same, with no bytecode for this Python", starts[0], attached, 10 * pairs)
-        watched = timed(TIMED_IMPORT, {"MEMWATCH": "1", "MEMWATCH_DIR": f"{scratch}/records"})
-        report("import torch, MEMWATCH=1", timed(TIMED_IMPORT, {}), watched, pairs)
-        # The import's own spread is larger than what is added, so that is also timed by itself.
-        report("memwatch's start alone", lambda: 0.0, timed(TIMED_START, {}), pairs // 4)
+    parser.add_argument("--pairs", type=int, default=48, help="of jobs; ten times that of starts")
+    parser.add_argument("--bundle", type=Path, help="time only jobs, with memwatch from this one")
+    options = parser.parse_args()
+    if options.bundle:
+        report_job(hook_of(options.bundle.resolve()), options.pairs)
+    else:
+        subprocess.run([sys.executable, "-m", "memwatch", "build"], check=True, capture_output=True)
+        compileall.compile_dir(Path(__file__).parents[1] / "memwatch", quiet=1)  # as pip does
+        with tempfile.TemporaryDirectory() as scratch:
+            report_python(Path(scratch), 10 * options.pairs)
+        report_job({}, options.pairs)
