@@ -20,19 +20,26 @@ class Shuffler:
         random.Random(self.seed).shuffle(items)
 
 
-def run(option, seed):
+def start(option, seed):
     if (pid := os.fork()) == 0:
         options = ["-q", "-p", "memwatch._pytest.plugin", "-p", "no:cacheprovider", option]
         status = pytest.main([*options, "test_suite.py"], plugins=[Shuffler(seed)])
         sys.stdout.flush()
         os._exit(status)
-    if os.waitpid(pid, 0)[1]:
-        sys.exit(f"The run with seed {seed} failed.")
+    return pid
+
+
+def run(option, seeds):
+    for seed, pid in [(seed, start(option, seed)) for seed in seeds]:
+        if os.waitpid(pid, 0)[1]:
+            sys.exit(f"The run with seed {seed} failed.")
 
 
 if __name__ == "__main__":
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     gc.freeze()
-    run("--memwatch-save=memory.json", 0)
-    for seed in range(int(sys.argv[1])):
-        run("--memwatch-compare=memory.json", 1 + seed)
+    run("--memwatch-save=memory.json", [0])
+    seeds = range(1, 1 + int(sys.argv[1]))
+    at_once = min(8, len(os.sched_getaffinity(0)))  # opening a GPU takes each run seconds
+    for first in range(0, len(seeds), at_once):
+        run("--memwatch-compare=memory.json", seeds[first : first + at_once])
