@@ -60,6 +60,7 @@ def effective_settings(settings: Settings) -> dict[str, str]:
     }
     return {
         "MEMWATCH": "on" if settings.enabled else "off (set it to 1 for the jobs to be watched)",
+        "MEMWATCH_PROFILE": settings.profile or "sampled",
         "MEMWATCH_NO_CACHING": switches[settings.no_caching],
         "MEMWATCH_RELEASE_POOLS": switches[settings.release_pools],
         "MEMWATCH_DEVICES": ",".join(kinds),
@@ -67,6 +68,7 @@ def effective_settings(settings: Settings) -> dict[str, str]:
         "MEMWATCH_REPORT_DIR": str(settings.report_dir or "off"),
         "MEMWATCH_JOB": settings.job_name or "the scheduler's job name, else the script's name",
         "MEMWATCH_LISTEN": "{}, port {}".format(*settings.listen) if settings.listen else "off",
+        "MEMWATCH_PPROF": switches[settings.pprof],
         "MEMWATCH_MODULES": switches[settings.charges_modules],
         "MEMWATCH_TIMELINE": str(settings.timeline_dir or "off"),
         "MEMWATCH_TIMELINE_MAX_SIZE": format_size(settings.timeline_max_bytes),

@@ -2,6 +2,8 @@ import re
 
 import pytest
 
+from memwatch._settings import _VARIABLES
+
 
 def doctor(python, status, **variables):
     output = python.run("-m", "memwatch", "doctor", status=status, **variables).stdout
@@ -17,6 +19,7 @@ def test_a_healthy_machine_passes_every_check_and_is_left_unchanged(python, reco
         subjects, "ok"
     )
     assert re.search(r"MEMWATCH_DEVICES +cuda", output)
+    assert set(re.findall(r"^MEMWATCH\w*", output, re.MULTILINE)) == set(_VARIABLES)
     assert "[bold]run :smile:" in output
     assert not records.exists()
 
