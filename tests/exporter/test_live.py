@@ -162,11 +162,12 @@ def test_driver_bytes_agree_with_nvidia_smi(python):
     assert [[size // MiB] for size in capacities] == nvidia_smi("--query-gpu=memory.total")
 
 
-def test_scraping_every_10_ms_spoils_no_capture(python, cuda):
+def test_scraping_every_10_ms_spoils_no_capture(python, tmp_path, cuda):
     code = """
+import os
 source = torch.arange(4.0).cuda(); pause()
 captures, deadline = 0, time.monotonic() + 3
-while captures < 20 or time.monotonic() < deadline:
+while captures < 20 or time.monotonic() < deadline or not os.path.exists("scraped"):
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         copy = source.clone(); time.sleep(0.02)
     graph.replay()
@@ -177,8 +178,13 @@ pause(captures)
     job, done, scrapes = Job(python, code), threading.Event(), []
 
     def keep_scraping():
-        while not done.wait(0.01):
-            scrapes.append(values_of(scrape(job.url)))
+        try:
+            while not done.wait(0.01):
+                scrapes.append(values_of(scrape(job.url)))
+                if len(scrapes) == 20:  # however busy the host is
+                    (tmp_path / "scraped").touch()
+        finally:
+            (tmp_path / "scraped").touch()
 
     job.paused()
     (scraper := threading.Thread(target=keep_scraping)).start()
