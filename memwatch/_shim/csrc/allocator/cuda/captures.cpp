@@ -34,15 +34,13 @@ struct State {
   std::vector<Capture> captures;
   std::set<PoolKey> ended_for_torch;
   std::atomic<int> guards{0};
-  // Lets the usual allocation, with no pool in play, go without the lock.
-  std::atomic<bool> is_quiet{true};
 };
 State& state = *new State;
 
 class Change {
  public:
   Change() : guard_(state.mutex) {}
-  ~Change() { state.is_quiet = state.routes.empty() && state.captures.empty(); }
+  ~Change() { is_quiet = state.routes.empty() && state.captures.empty(); }
 
  private:
   const std::lock_guard<decltype(State::mutex)> guard_;
@@ -107,7 +105,6 @@ bool begin_routing(const PoolKey& pool, const Filter& filter) {
 }
 
 bool is_capturing_here() noexcept try {
-  if (state.is_quiet.load(std::memory_order_relaxed)) return false;
   const cudaStream_t stream = c10::cuda::getCurrentCUDAStream();
   return stream != nullptr && is_capturing(stream);
 } catch (const std::exception&) {
@@ -137,7 +134,7 @@ bool is_routed(DeviceIndex device, cudaStream_t stream) {
   // This comes first, because the filter of a graph that failed can outlive the graph, and reads it
   // when the stream is capturing. It also covers captures that torch did not begin.
   const bool capturing = is_capturing(stream);
-  if (state.is_quiet) return capturing;
+  if (is_quiet) return capturing;
   std::lock_guard guard(state.mutex);
   if (capturing) {
     for (Capture& capture : state.captures) capture.has_begun |= capture.stream == stream;
@@ -190,7 +187,7 @@ std::vector<Finished> take_finished() {
 // Counted before the check, so that either this sees a new capture or the capture sees this.
 NoCaptureGuard::NoCaptureGuard() : granted_(true) {
   ++state.guards;
-  if (state.is_quiet) return;
+  if (is_quiet) return;
   std::lock_guard guard(state.mutex);
   granted_ = std::none_of(state.captures.begin(), state.captures.end(), is_under_way);
   if (!granted_) --state.guards;

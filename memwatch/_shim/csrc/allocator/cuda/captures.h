@@ -4,6 +4,7 @@
 // and Inductor's warm-up use it too.
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <optional>
 #include <vector>
@@ -14,6 +15,9 @@ namespace memwatch::cuda::captures {
 
 using Filter = std::function<bool(cudaStream_t)>;
 
+// Whether there is neither a routing nor a capture. It lets the usual allocation go without a lock.
+inline std::atomic<bool> is_quiet{true};
+
 // Returns whether this routing announces a capture. If so, every NoCaptureGuard has ended by then.
 bool begin_routing(const PoolKey& pool, const Filter& filter);
 // Undoes that, where the native allocator has refused the routing.
@@ -23,8 +27,7 @@ bool end_routing(const PoolKey& pool);
 
 bool is_routed(DeviceIndex device, cudaStream_t stream);
 bool has_routing(DeviceIndex device);
-// Whether this thread's current stream is being captured. It asks CUDA only while a pool is in
-// play.
+// Asks CUDA whether this thread's current stream is being captured. It is not while all is quiet.
 bool is_capturing_here() noexcept;
 
 // The pool of the capture that began on `stream`, if that is still under way.

@@ -24,10 +24,11 @@ struct State {
   std::optional<bool> our_variable;
   bool torchs_variable = false;
   bool enabled = true;
-  bool native_is_stuck_uncached = false;
-  bool native_was_disabled = false;
 };
 State& state = *new State;
+// Every free reads these, so they are not behind a pointer.
+bool native_is_stuck_uncached = false;
+bool native_was_disabled = false;
 
 // The native allocator reads its variables once, into a static, when first asked anything that
 // depends on them. They are put back at once for child processes. Replacing a value moves nothing
@@ -40,7 +41,7 @@ void make_native_cache() {
   }
   state.torchs_variable = !set.empty();
   for (const char* name : set) setenv(name, "0", 1);
-  state.native_was_disabled = !native->isEnabled();
+  native_was_disabled = !native->isEnabled();
   native->enable(true);
   native_deleter = native->raw_deleter();
   for (const char* name : set) setenv(name, "1", 1);
@@ -64,17 +65,17 @@ bool native_refuses_to_cache() {
 
 void take_over() {
   make_native_cache();
-  state.enabled = !state.native_was_disabled;
-  state.native_is_stuck_uncached = native_refuses_to_cache();
+  state.enabled = !native_was_disabled;
+  native_is_stuck_uncached = native_refuses_to_cache();
   if (was_uncached()) frees_are_checked = true;
-  if (state.native_is_stuck_uncached) {
+  if (native_is_stuck_uncached) {
     warn("torch turned caching off before memwatch started, so older tensors are not counted and ",
          "graphs cannot be captured. ", "Set MEMWATCH=1, or call memwatch.enable() sooner.");
   }
 }
 
 Mode update() {
-  const bool direct = state.native_is_stuck_uncached || !state.enabled ||
+  const bool direct = native_is_stuck_uncached || !state.enabled ||
                       state.our_variable.value_or(state.torchs_variable);
   if (direct) wraps_deleters = true;
   caching_is_off = direct;
@@ -89,7 +90,7 @@ Mode update() {
   return update();
 }
 
-bool was_uncached() { return state.native_is_stuck_uncached || state.native_was_disabled; }
+bool was_uncached() { return native_is_stuck_uncached || native_was_disabled; }
 
 void set_no_caching(std::optional<bool> value) {
   std::lock_guard guard(state.mutex);

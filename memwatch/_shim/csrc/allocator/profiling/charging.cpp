@@ -115,9 +115,7 @@ bool is_thread_paused(pthread_t thread) noexcept {
   const bool is_chosen = is_exact || thread->draws((request.bytes + granule - 1) & -granule);
   // However small a node's output, its backward may be large, and will ask for its site.
   if (!is_chosen && context.new_nodes == 0) return charge;
-  site_finder::Request whole = request;
-  if (whole.complete) whole.complete(whole);
-  const Charge found = site_finder::find(whole, context, is_new_site);
+  const Charge found = site_finder::find(request, context, is_new_site);
   return is_chosen ? Charge{charge.account, found.site, !is_exact, found.scales} : charge;
 }
 

@@ -87,6 +87,7 @@ struct Situation {
   const Request& request;
   bool is_in_backward = autograd::is_in_backward();
   bool has_grad_mode = c10::GradMode::is_enabled();
+  bool is_captured = request.is_captured && request.is_captured();
   bool has_made_a_node = false;
   sites::TextId optimizer = 0;
   SiteId forward = kNoSite;
@@ -117,7 +118,7 @@ uint64_t key_of(const Situation& situation) noexcept {
   uint64_t key = mixed(state.generation, reinterpret_cast<uintptr_t>(request.caller) << 8);
   key = mixed(key, uint64_t{situation.optimizer} << 32 | situation.forward << 3 |
                        situation.is_in_backward << 2 | situation.has_grad_mode << 1 |
-                       request.is_captured);
+                       situation.is_captured);
   if (situation.is_in_backward) key = mixed(key, request.bytes);  // which tells a gradient
   const uint64_t without_frames = key;
   bool has_module = false;
@@ -170,11 +171,12 @@ SiteId make_site(const Situation& situation) {
   const Request& request = situation.request;
   state.generation += state.codes.trim();
   const Frames frames = read_frames(situation);
+  const bool is_workspace = request.is_for_workspaces && request.is_for_workspaces(request.caller);
   sites::Site site{0,
                    sites::intern(std::string_view(frames.module).substr(0, 1000)),
                    0,
                    Kind::kOther,
-                   frames.is_in_a_compiler || request.is_workspace,
+                   frames.is_in_a_compiler || is_workspace,
                    static_cast<uint16_t>(mixed(0, reinterpret_cast<uintptr_t>(request.caller)))};
   const char* phase = "";
   if (situation.is_in_backward) {
@@ -193,9 +195,9 @@ SiteId make_site(const Situation& situation) {
   } else if (site.module != 0 || situation.has_made_a_node) {
     phase = "forward", site.first_kind = Kind::kActivations;
   }
-  site.first_kind = request.is_workspace ? Kind::kOther : frames.kind.value_or(site.first_kind);
+  site.first_kind = is_workspace ? Kind::kOther : frames.kind.value_or(site.first_kind);
   try {
-    site.phase = sites::intern(request.is_captured ? "graph capture" : phase);
+    site.phase = sites::intern(situation.is_captured ? "graph capture" : phase);
     for (auto id = frames.ids.rbegin(); id != frames.ids.rend(); ++id) {
       site.stack = sites::intern(sites::Stack{site.stack, *id});
     }

@@ -12,9 +12,9 @@ namespace memwatch::site_finder {
 struct Request {
   int64_t bytes;
   const void* caller;
-  void (*complete)(Request&) = nullptr;  // fills in the rest, which most blocks do not need
-  bool is_workspace = false;
-  bool is_captured = false;
+  // Most blocks need no answer to these. Null is no.
+  bool (*is_for_workspaces)(const void* caller) = nullptr;
+  bool (*is_captured)() = nullptr;
 };
 
 // Code objects that the walk looks out for, which Python keeps alive.

@@ -37,12 +37,11 @@ thread_local bool oom_was_observed = false;
   if (!charging::is_needed()) return {};
   if (is_observed.load(std::memory_order_relaxed)) settle_tracker();
   bool is_new_site = false;
-  const auto complete = [](site_finder::Request& request) {
-    request.is_workspace = workspaces::are_allocated_by(request.caller);
-    request.is_captured = captures::is_capturing_here();
-  };
-  const Charge charge =
-      charging::for_new_block({static_cast<int64_t>(size), caller, complete}, granule, is_new_site);
+  site_finder::Request request{static_cast<int64_t>(size), caller, workspaces::are_allocated_by};
+  if (!captures::is_quiet.load(std::memory_order_relaxed)) {
+    request.is_captured = captures::is_capturing_here;
+  }
+  const Charge charge = charging::for_new_block(request, granule, is_new_site);
   if (is_new_site) note_workspaces();  // one is known as such only after it has been allocated
   return charge;
 }

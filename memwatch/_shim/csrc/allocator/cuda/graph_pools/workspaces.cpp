@@ -195,17 +195,20 @@ bool for_each(const std::function<void(c10::DataPtr&)>& visit) {
   return true;
 }
 
-bool are_allocated_by(const void* return_address) {
+// Found as the shim loads. Later, that would take the loader's lock under the lock of the sites.
+static const auto allocating_code = [] {
   const auto* const function = reinterpret_cast<const void*>(&at::cuda::allocateCUDABlasWorkspace);
-  if (function == nullptr) return false;
-  static const uintptr_t length = [&] {
-    Dl_info library;
-    void* symbol = nullptr;
-    const bool is_found = dladdr1(function, &library, &symbol, RTLD_DL_SYMENT) && symbol != nullptr;
-    return is_found ? static_cast<const Elf64_Sym*>(symbol)->st_size : 0;
-  }();
-  return reinterpret_cast<uintptr_t>(return_address) - reinterpret_cast<uintptr_t>(function) <
-         length;
+  Dl_info library;
+  void* symbol = nullptr;
+  const bool is_found = function && dladdr1(function, &library, &symbol, RTLD_DL_SYMENT) && symbol;
+  return std::pair<uintptr_t, uintptr_t>(
+      reinterpret_cast<uintptr_t>(function),
+      is_found ? static_cast<const Elf64_Sym*>(symbol)->st_size : 0);
+}();
+
+bool are_allocated_by(const void* return_address) {
+  const auto [start, length] = allocating_code;
+  return reinterpret_cast<uintptr_t>(return_address) - start < length;
 }
 
 void pool_has_died(const PoolKey& pool) {

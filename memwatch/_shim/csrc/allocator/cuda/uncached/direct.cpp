@@ -29,10 +29,11 @@ struct Table {
   SpinLock<LockRank::kDirectBlocks> lock;
   ska::flat_hash_map<const void*, Allocation> live;
   std::vector<std::pair<void*, Allocation>> deferred;
-  std::atomic<size_t> live_count{0};
-  std::atomic<bool> any_deferred{false};
 };
 Table& table = *new Table;
+// Every free reads these, so they are not behind a pointer.
+std::atomic<size_t> live_count{0};
+std::atomic<bool> any_deferred{false};
 
 void tell_profiler(void* address, int64_t change, DeviceIndex device) {
   if (!c10::memoryProfilingEnabled()) return;
@@ -89,13 +90,13 @@ void give_back(void* address, const Allocation& block) noexcept {
 }
 
 std::optional<Allocation> take(void* address) {
-  if (table.live_count == 0) return std::nullopt;
+  if (live_count == 0) return std::nullopt;
   std::lock_guard guard(table.lock);
   const auto found = table.live.find(address);
   if (found == table.live.end()) return std::nullopt;
   Allocation block = std::move(found->second);
   table.live.erase(found);
-  table.live_count.store(table.live.size(), std::memory_order_relaxed);
+  live_count.store(table.live.size(), std::memory_order_relaxed);
   return block;
 }
 
@@ -128,7 +129,7 @@ void* allocate(size_t size, DeviceIndex device, cudaStream_t stream, Charge char
   {
     std::lock_guard guard(table.lock);
     table.live.emplace(address, Allocation{size, device, stream, {}});
-    table.live_count.store(table.live.size(), std::memory_order_relaxed);
+    live_count.store(table.live.size(), std::memory_order_relaxed);
   }
   tell_profiler(address, size, device);
   if (const auto* sanitizer = c10::impl::GPUTrace::get_trace()) {
@@ -149,14 +150,14 @@ bool free(void* address) noexcept {
   } else {
     std::lock_guard guard(table.lock);
     table.deferred.emplace_back(address, *block);
-    table.any_deferred = true;
+    any_deferred = true;
   }
   tell_profiler(address, -static_cast<int64_t>(block->size), block->device);
   return true;
 }
 
-bool has_live_blocks() noexcept { return table.live_count.load(std::memory_order_relaxed) != 0; }
-bool has_deferred_frees() noexcept { return table.any_deferred.load(std::memory_order_relaxed); }
+bool has_live_blocks() noexcept { return live_count.load(std::memory_order_relaxed) != 0; }
+bool has_deferred_frees() noexcept { return any_deferred.load(std::memory_order_relaxed); }
 
 void finish_deferred_frees() noexcept {
   if (!has_deferred_frees()) return;
@@ -166,7 +167,7 @@ void finish_deferred_frees() noexcept {
   {
     std::lock_guard guard(table.lock);
     due.swap(table.deferred);
-    table.any_deferred = false;
+    any_deferred = false;
   }
   for (const auto& [address, block] : due) give_back(address, block);
 }
@@ -178,7 +179,7 @@ std::optional<size_t> size_of(const void* address) {
 }
 
 bool record_stream(const void* address, c10::cuda::CUDAStream stream) {
-  if (table.live_count == 0) return false;
+  if (live_count == 0) return false;
   std::lock_guard guard(table.lock);
   const auto found = table.live.find(address);
   if (found == table.live.end()) return false;
