@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from time import monotonic
 
 import torch
 
@@ -26,26 +27,32 @@ class Meter:
         self._kinds = [device.type]
         self.ranks = RankExchange()  # first, so that it is made on every rank
         self._interval = Interval(self._kinds)
+        self._ceiling_this_second: dict[tuple[int, int], int] = {}
 
     def next_interval(self, step: int) -> dict[str, int]:
         """The figures of the one that ends, for the device with the highest peak."""
         ended, self._interval = self._interval, Interval(self._kinds)  # so that there is no gap
         usage = max(ended.end(), key=lambda each: each.end["peak_allocated_bytes"], default=None)
-        figures = _figures_of(usage) if usage else {}
+        figures = self._figures_of(usage) if usage else {}
         self.ranks.share(step, figures)
         return {f"memwatch/{name}": value for name, value in figures.items()}
 
     def close(self) -> None:
         self._interval.end()
 
+    def _figures_of(self, usage: Usage) -> Figures:
+        figures = {name: usage.end[name] for name in ("peak_allocated_bytes", "reserved_bytes")}
+        if usage.number != CPU:
+            # A replay uses its graph's pool without allocating.
+            needed_bytes = figures["peak_allocated_bytes"] + max(0, usage.end["graph_pool_bytes"])
+            figures["headroom_bytes"] = self._ceiling_bytes(usage) - needed_bytes
+        return figures
 
-def _figures_of(usage: Usage) -> Figures:
-    figures = {name: usage.end[name] for name in ("peak_allocated_bytes", "reserved_bytes")}
-    if usage.number != CPU:
-        free_bytes, total_bytes = torch.cuda.mem_get_info(usage.number)
-        limit_bytes = int(total_bytes * torch.cuda.get_per_process_memory_fraction(usage.number))
-        ceiling_bytes = min(figures["reserved_bytes"] + free_bytes, limit_bytes)
-        # A replay uses its graph's pool without allocating.
-        needed_bytes = figures["peak_allocated_bytes"] + max(0, usage.end["graph_pool_bytes"])
-        figures["headroom_bytes"] = ceiling_bytes - needed_bytes
-    return figures
+    def _ceiling_bytes(self, usage: Usage) -> int:
+        """Asking the driver is dear beside a short step, and the job's tensors do not move this."""
+        if (key := (usage.number, int(monotonic()))) not in self._ceiling_this_second:
+            free_bytes, total_bytes = torch.cuda.mem_get_info(usage.number)
+            limit_bytes = total_bytes * torch.cuda.get_per_process_memory_fraction(usage.number)
+            ceiling_bytes = min(usage.end["reserved_bytes"] + free_bytes, int(limit_bytes))
+            self._ceiling_this_second = {key: ceiling_bytes}
+        return self._ceiling_this_second[key]

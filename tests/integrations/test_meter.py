@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from memwatch.integrations import _ranks
+from memwatch.integrations import _meter, _ranks
 from memwatch.integrations._meter import Meter
 from tests.support import MiB, block, capture
 
@@ -22,6 +22,16 @@ def test_an_interval_has_its_own_peak_and_headroom_and_moves_no_other_peak(each_
             "memwatch/headroom_bytes": limit_bytes - (20 + mib) * MiB,
         }
     assert torch.cuda.max_memory_allocated() == 120 * MiB
+
+
+@pytest.mark.job
+def test_the_driver_is_asked_for_the_headroom_once_a_second(cuda, monkeypatch):
+    meter, _kept = Meter(torch.device(cuda)), block(20, cuda)
+    free_mib = iter([100, 30])
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (next(free_mib) * MiB, 1000 * MiB))
+    monkeypatch.setattr(_meter, "monotonic", iter([5.1, 5.9, 6.1]).__next__)
+    headrooms = [meter.next_interval(step)["memwatch/headroom_bytes"] for step in range(3)]
+    assert headrooms == [100 * MiB, 100 * MiB, 30 * MiB]
 
 
 @pytest.mark.job
