@@ -3,12 +3,14 @@
 import base64
 import hashlib
 import json
+from collections import defaultdict
 from collections.abc import Sequence
+from functools import lru_cache
 from html import escape
 from importlib.resources import files
 from typing import Any
 
-from memwatch._record.profile import Site
+from memwatch._record.profile import Frame, Site
 from memwatch._text import printable
 
 _MAX_DEPTH = 100
@@ -64,35 +66,37 @@ def for_a_notebook(text: str, sites: Sequence[Site]) -> str:
     )
 
 
+@lru_cache(4096)
+def _box(frame: Frame) -> tuple[str, str]:
+    function = frame.function.rpartition("<locals>.")[2]
+    return f"{frame.place} {function}" if frame.file else frame.function, frame.file
+
+
 def _path(site: Site) -> list[tuple[str, str]]:
     """Each box's name and file. torch's frames are left out, but for a last one with no module."""
     frames = [frame for frame in site.stack if not frame.is_library][-_MAX_DEPTH:]
     if site.stack[-1].is_library and not (site.module and frames):
         frames.append(site.stack[-1])
-    boxes = [
-        (f"{f.place} {f.function.rpartition('<locals>.')[2]}" if f.file else f.function, f.file)
-        for f in frames
-    ]
     last = (
         f"{site.module} ({site.phase})" if site.module and site.phase else site.module or site.phase
     )
-    return [(site.kind, ""), *boxes, *[(last, "")] * bool(last)]
+    return [(site.kind, ""), *map(_box, frames), *[(last, "")] * bool(last)]
 
 
 def _tree(sites: Sequence[Site]) -> dict[str, Any]:
-    root: dict[str, Any] = {"name": "all", "value": 0, "children": {}}
-    for site in sites:
-        node = root
-        node["value"] += site.size_bytes
-        for name, file in _path(site):
-            if (name, file) not in node["children"]:
+    total_bytes = sum(site.size_bytes for site in sites)
+    root: dict[str, Any] = {"name": "all", "value": total_bytes, "children": []}
+    waiting = [(root, [(site.size_bytes, iter(_path(site))) for site in sites])]
+    while waiting:
+        node, paths = waiting.pop()
+        by_box = defaultdict(list)
+        for path in paths:
+            if box := next(path[1], None):
+                by_box[box].append(path)
+        for (name, file), own in by_box.items():
+            if (size_bytes := sum(size for size, _ in own)) >= _THINNEST * total_bytes:
                 named = {"name": printable(name), **({"file": printable(file)} if file else {})}
-                node["children"][name, file] = {**named, "value": 0, "children": {}}
-            node = node["children"][name, file]
-            node["value"] += site.size_bytes
-    waiting = [root]
-    for node in waiting:
-        wide = (c for c in node["children"].values() if c["value"] >= _THINNEST * root["value"])
-        node["children"] = sorted(wide, key=lambda child: -child["value"])
-        waiting += node["children"]
+                node["children"].append(child := {**named, "value": size_bytes, "children": []})
+                waiting.append((child, own))
+        node["children"].sort(key=lambda child: -child["value"])
     return root
