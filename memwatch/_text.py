@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 
 # What a terminal would obey, what would reorder a line, and what no encoding can carry.
@@ -15,7 +15,9 @@ def printable(text: str) -> str:
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{('es' if noun.endswith('s') else 's') * (count != 1)}"
+    if count != 1:
+        noun += "es" if noun.endswith("s") else "s"
+    return f"{count:,} {noun}"
 
 
 def format_time(unix_seconds: float) -> str:
@@ -45,23 +47,3 @@ def sparkline(values: Sequence[int], width: int, top: int = 0) -> str:
     highs = [max(values[start:end]) for start, end in pairwise(edges)]
     top = max([1, top, *highs])
     return "".join(_BARS[max(0, high) * (len(_BARS) - 1) // top] for high in highs)
-
-
-def html_table(
-    titles: Sequence[str], rows: Iterable[Sequence[str]], to_the_right: Collection[int]
-) -> str:
-    """For a notebook. Its classes keep MathJax off a name that has dollar signs."""
-    from html import escape  # here, since most jobs have no use for it
-
-    def row(tag: str, cells: Sequence[str]) -> str:
-        styles = "text-align: left", "text-align: right; white-space: nowrap"
-        inner = (
-            f'<{tag} style="{styles[column in to_the_right]}">{escape(printable(text))}</{tag}>'
-            for column, text in enumerate(cells)
-        )
-        return f"<tr>{''.join(inner)}</tr>"
-
-    return (
-        f'<table class="tex2jax_ignore mathjax_ignore"><thead>{row("th", titles)}</thead>'
-        f"<tbody>{''.join(row('td', cells) for cells in rows)}</tbody></table>"
-    )

@@ -8,10 +8,8 @@ from pathlib import Path
 
 import torch
 from prometheus_client.parser import text_string_to_metric_families
-from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
-from rich.table import Column, Table
 
 import memwatch
 from memwatch._cli.demo_model import Training
@@ -23,6 +21,7 @@ from memwatch._report.survey import survey
 from memwatch._runtime import counting, devices
 from memwatch._settings import DEFAULT_HOST, DEFAULT_PORT, current_settings
 from memwatch._sizes import format_size
+from memwatch._table import Column, Table
 
 _FIGURES = {
     "allocated": ("allocated_bytes", torch.cuda.memory_allocated),
@@ -117,24 +116,26 @@ def _scrape(url: str, device: str) -> dict[str, int]:
     return {s.name: int(s.value) for s in samples if s.labels["process_uid"] in running}
 
 
-def _table(first: str, *others: str) -> Table:
-    return Table(first, *(Column(name, justify="right") for name in others), box=box.SIMPLE_HEAD)
+def _drawn(titles: list[str], rows: list[list[str]]) -> str:
+    columns = [Column(titles[0]), *(Column(title, is_number=True) for title in titles[1:])]
+    return "\n".join(["", *Table(columns, rows).lines(indent=2), ""])
 
 
-def _phase_table(phases: list[memwatch.scope]) -> Table:
-    table = _table("Last step, by scope", "peak increase", "retained")
+def _phase_table(phases: list[memwatch.scope]) -> str:
+    rows = []
     for phase in phases:
         sizes = phase.peak_increase_bytes, phase.retained_bytes
-        table.add_row(phase.name, *(format_size(size, signed=True) for size in sizes))
-    return table
+        rows.append([phase.name, *(format_size(size, signed=True) for size in sizes)])
+    return _drawn(["Last step, by scope", "peak increase", "retained"], rows)
 
 
-def _figure_table(snapshot: memwatch.Snapshot, scraped: dict[str, int]) -> Table:
-    on_gpu = snapshot.device != "cpu"  # torch keeps no counters for the CPU
-    table = _table(f"Bytes on {snapshot.device}", "snapshot()", "/metrics", *["torch"] * on_gpu)
+def _figure_table(snapshot: memwatch.Snapshot, scraped: dict[str, int]) -> str:
+    titles, rows = [f"Bytes on {snapshot.device}", "snapshot()", "/metrics"], []
+    if on_gpu := snapshot.device != "cpu":  # torch keeps no counters for the CPU
+        titles.append("torch")
     for label, (name, ask_torch) in _FIGURES.items():
         values = [getattr(snapshot, name), scraped.get(f"memwatch_{name}")]
         if on_gpu:
             values.append(ask_torch(snapshot.device))
-        table.add_row(label, *("missing" if value is None else f"{value:,}" for value in values))
-    return table
+        rows.append([label, *("missing" if value is None else f"{value:,}" for value in values)])
+    return _drawn(titles, rows)

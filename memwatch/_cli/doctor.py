@@ -2,8 +2,10 @@
 
 import click
 
-from memwatch._cli.terminal import make_console
+from memwatch._cli.terminal import make_console, print_table
 from memwatch._settings import current_settings
+from memwatch._table import TEXT, Cell, Table
+from memwatch._text import plural
 
 _STYLES = {"ok": "green", "note": "yellow", "problem": "bold red"}
 
@@ -14,24 +16,21 @@ def doctor() -> None:
 
     It changes nothing, and exits with status 1 if it finds a problem.
     """
-    from rich.table import Column, Table
-    from rich.text import Text
-
     from memwatch._cli.checks import effective_settings, run_checks
 
     console = make_console()
     settings = current_settings()
     findings = run_checks(settings)
 
-    checks = Table.grid(Column(), Column(style="bold"), Column(overflow="fold"), padding=(0, 2))
-    for subject, (level, text) in findings:
-        checks.add_row(Text(level, _STYLES[level]), subject, text)
-    values = Table.grid(Column(style="bold"), Column(overflow="fold"), padding=(0, 2))
-    for name, value in effective_settings(settings).items():
-        values.add_row(name, value)
+    checks = [
+        (Cell(level, _STYLES[level]), Cell(subject, "bold"), " ".join(text.splitlines()))
+        for subject, (level, text) in findings
+    ]
+    print_table(console, Table([TEXT, TEXT, TEXT], checks))
+    values = [(Cell(name, "bold"), value) for name, value in effective_settings(settings).items()]
+    print_table(console, Table([TEXT, TEXT], values))
     problems = sum(finding.level == "problem" for _, finding in findings)
-    verdict = f"{problems or 'No'} problem{'s' * (problems != 1)} found."
-    console.print(checks, "", values, "")
+    verdict = f"{plural(problems, 'problem')} found." if problems else "No problems found."
     console.print(verdict, style=_STYLES["problem" if problems else "ok"])
     if problems:
         raise SystemExit(1)

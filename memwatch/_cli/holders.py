@@ -16,7 +16,6 @@ from memwatch._record.layout import BadRecordError
 from memwatch._record.reader import Entry
 from memwatch._report.finding import find_record
 from memwatch._settings import current_settings
-from memwatch._sizes import format_size
 from memwatch._text import printable
 
 _WAIT_SECONDS = 8
@@ -39,12 +38,7 @@ def holders(pid: int, folder: Path | None, wants_json: bool) -> None:
         facts = {"is_complete": answer.is_complete, "has_graphs": answer.has_graphs}
         return click.echo(json.dumps({"version": 1, "pid": pid, **facts, "holders": listed}))
     click.echo(entry.record.process.describe())
-    for device, holding in rows[:_ROWS]:
-        click.echo(
-            f"{format_size(holding.size_bytes):>11}  {printable(device)}  {holding.describe()}"
-        )
-    if not rows:
-        click.echo("No live tensors were found.")
+    click.echo("\n".join(stored.describe_holders(rows[:_ROWS])) or "No live tensors were found.")
     if not answer.is_complete:
         click.echo("Time ran out, so some tensors may be missing or unnamed.")
     if not answer.has_graphs:

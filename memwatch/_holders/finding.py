@@ -29,13 +29,15 @@ from memwatch._holders.roots import (
 )
 from memwatch._holders.search_thread import run_on_search_thread
 from memwatch._holders.tensors import GRAPH, Inventory, Owner, Storage
+from memwatch._record.holders import describe_holders
 from memwatch._record.oom import Holding
 from memwatch._runtime import counting, devices, profiling
 from memwatch._runtime.devices import DeviceLike
 from memwatch._runtime.dynamo import breaks_the_graph
 from memwatch._runtime.objects import live_instances
 from memwatch._sizes import format_size
-from memwatch._text import html_table, plural
+from memwatch._table import Column, Table
+from memwatch._text import plural
 
 UNKNOWN_PATH = Path("{}", "no variable that was found", "no variable that was found")
 _MAX_SHAPES = 8
@@ -63,21 +65,22 @@ class Holder:
         )
 
     def __str__(self) -> str:
-        return f"{format_size(self.size_bytes):>11}  {self.device}  {self._stored().describe()}"
+        return describe_holders([(self.device, self._stored())])[0]
 
 
 class Holders(list[Holder]):
     def __repr__(self) -> str:
-        return "\n".join(map(str, self)) or "No live tensors."
+        lines = describe_holders((holder.device, holder._stored()) for holder in self)
+        return "\n".join(lines) or "No live tensors."
 
     def _repr_html_(self) -> str | None:
-        titles = "size", "device", "tensors", "held by", "allocated by"
+        columns = [Column("size", is_number=True), *map(Column, ("device", "tensors", "held by"))]
+        columns.append(Column("allocated by", is_optional=True))
         rows = [
             (format_size(h.size_bytes), h.device, h._stored().what, h.held_by, h.allocated_by or "")
             for h in self
         ]
-        width = len(titles) - (not any(row[-1] for row in rows))
-        return html_table(titles[:width], [row[:width] for row in rows], [0]) if rows else None
+        return Table(columns, rows).html() if rows else None
 
 
 class Held(NamedTuple):

@@ -16,7 +16,8 @@ from memwatch._runtime.dynamo import breaks_the_graph, never_compiled
 from memwatch._settings import torch_env_disables_caching
 from memwatch._shim.library import CPU, MAX_CUDA_DEVICES, SNAPSHOT_WINDOW, Library
 from memwatch._sizes import format_size
-from memwatch._text import html_table
+from memwatch._table import Column, Table
+from memwatch._text import plural
 
 _MODULE_ROWS = 10
 
@@ -104,11 +105,15 @@ class Snapshot:
         rows = [
             ["allocated", size(self.allocated_bytes), size(self.peak_allocated_bytes)],
             ["reserved", size(self.reserved_bytes), size(self.peak_reserved_bytes)],
-            *[["in graph pools", size(self.graph_pool_bytes), ""]] * bool(self.graph_pool_bytes),
-            *[["OOMs", str(self.ooms), ""]] * bool(self.ooms),
-            *([f"{m} {phase}", size(n), ""] for m, phase, n in (self.modules or ())[:_MODULE_ROWS]),
         ]
-        return html_table([self.device, "now", "peak"], rows, to_the_right=(1, 2))
+        if self.graph_pool_bytes:
+            rows.append(["in graph pools", size(self.graph_pool_bytes), ""])
+        if self.ooms:
+            rows.append(["OOMs", str(self.ooms), ""])
+        for module, phase, size_bytes in (self.modules or ())[:_MODULE_ROWS]:
+            rows.append([f"{module} {phase}", size(size_bytes), ""])
+        columns = Column(self.device), Column("now", is_number=True), Column("peak", is_number=True)
+        return Table(columns, rows).html()
 
     def __str__(self) -> str:
         size = self._size
@@ -119,7 +124,7 @@ class Snapshot:
         )
         if self.graph_pool_bytes:
             text += f", {size(self.graph_pool_bytes)} in graph pools"
-        return f"{text}, {self.ooms} OOM{'s' * (self.ooms != 1)}" if self.ooms else text
+        return f"{text}, {plural(self.ooms, 'OOM')}" if self.ooms else text
 
 
 class SnapshotChange(Snapshot):

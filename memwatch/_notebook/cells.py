@@ -13,7 +13,8 @@ from memwatch._runtime import devices, profiling
 from memwatch._settings import current_settings
 from memwatch._sizes import format_size
 from memwatch._startup.enabling import enable
-from memwatch._text import plural, printable
+from memwatch._table import size_table
+from memwatch._text import plural
 
 _LEAST_BYTES = 16 << 20
 _LINES = 3
@@ -38,13 +39,12 @@ class Cell:
             if kept_bytes >= _LEAST_BYTES and grown:
                 yield from self._lines(grown, kept_bytes)
 
-    def _lines(self, grown: Profile, kept_bytes: int) -> Iterator[str]:
+    def _lines(self, grown: Profile, kept_bytes: int) -> list[str]:
         sizes = Counter[str]()
         for site in grown.sites:
             sizes[self._name_of(site)] += site.size_bytes
-        for name, size_bytes in sizes.most_common(_LINES):
-            if 20 * size_bytes >= kept_bytes:
-                yield printable(f"{format_size(size_bytes, signed=True):>15}  {name}")
+        largest = [row for row in sizes.most_common(_LINES) if 20 * row[1] >= kept_bytes]
+        return size_table(largest, signed=True).lines(indent=4)
 
     def _name_of(self, site: Site) -> str:
         """The innermost line of a cell, since IPython's names for those files mean nothing."""
@@ -67,7 +67,7 @@ def _growth(usage: Usage) -> Profile | None:
 
 
 def _headline(usage: Usage, rise_bytes: int, kept_bytes: int) -> str:
-    ooms = f", {plural(usage.change('ooms'), 'OOM')}" * (usage.change("ooms") > 0)
+    ooms = f", {plural(usage.change('ooms'), 'OOM')}" if usage.change("ooms") else ""
     return (
         f"[memwatch] {devices.name_of(usage.number)}: "
         f"peak {format_size(usage.end['peak_allocated_bytes'])} "

@@ -2,17 +2,23 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from memwatch._errors import MemwatchError
 from memwatch._record.profile import Site, View
 from memwatch._sizes import format_size
+from memwatch._table import SIZE, Cell, Column, Table
 from memwatch._text import format_time, plural, printable
 
 GROUPINGS = ("line", "module", "phase", "kind")
 _ROWS = 10
+_COLUMNS = (
+    SIZE,
+    Column(is_number=True, is_optional=True, min_width=3),  # the share
+    Column(pad_limit=40),  # the name
+    Column(),  # the details
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -121,46 +127,44 @@ class Profile:
 
     def _lines(self, grouping: str = "line", limit: int = _ROWS) -> list[str]:
         kinds = ", ".join(f"{kind} {self._size(size)}" for kind, size in self.by("kind").items())
-        return [f"  {kinds}"] * bool(kinds and grouping != "kind") + self._table(grouping, limit)
+        table = self._table(grouping, limit).lines(indent=2)
+        return [f"  {kinds}", *table] if kinds and grouping != "kind" else table
 
-    def _table(self, grouping: str, limit: int) -> list[str]:
-        rows = list(self._rows(grouping, limit))
-        width = min(40, max((len(name) for _, _, name, _ in rows), default=0))
-        return [
-            f"{size:>13}{share:>{5 * bool(share)}}  {name:<{width}}  {details}".rstrip()
-            for size, share, name, details in rows
-        ]
-
-    def _rows(
-        self, grouping: str = "line", limit: int = _ROWS
-    ) -> Iterator[tuple[str, str, str, str]]:
-        """A size, a share, a name and details, for the largest groups and then for the rest."""
+    def _table(self, grouping: str, limit: int) -> Table:
+        """The largest groups, and one row for the rest."""
         total, groups = self.total_bytes, list(self.by(grouping).items())
-        shown = sorted(groups, key=lambda group: -abs(group[1]))[
-            : limit + (len(groups) == limit + 1)
-        ]
-        rows = [(size, name or "(none)", self._details(grouping, name)) for name, size in shown]
-        rows.sort(key=lambda row: -row[0])
-        if rest := len(groups) - len(shown):
-            rows.append(
-                (total - sum(size for _, size in shown), plural(rest, f"more {grouping}"), "")
-            )
-        for size_bytes, name, details in rows:
+        if len(groups) == limit + 1:  # the last group needs no more room than "1 more line"
+            limit += 1
+        shown = sorted(groups, key=lambda group: -abs(group[1]))[:limit]
+        shown.sort(key=lambda group: -group[1])
+
+        def row(size_bytes: int, name: str, details: str = "") -> list[Cell | str]:
             share = f"{size_bytes / total:.0%}" if total and self.at != "change" else ""
-            yield self._size(size_bytes), share, printable(name), printable(details)
+            size = self._size(size_bytes)
+            return [size, Cell(share, "soft"), Cell(name, "flows"), Cell(details, "flows soft")]
+
+        rows = [row(size, name or "(none)", self._details(grouping, name)) for name, size in shown]
+        if rest := len(groups) - len(shown):
+            rest_bytes = total - sum(size for _, size in shown)
+            rows.append(row(rest_bytes, plural(rest, f"more {grouping}")))
+        return Table(_COLUMNS, rows)
 
     def _details(self, grouping: str, name: str) -> str:
         """What most of a group's bytes are, and for a line, in which function and modules."""
+        if grouping == "kind":
+            return ""
         own = [site for site in self.sites if getattr(site, grouping) == name]
         kinds = Counter[str]()
         for site in own:
             kinds[site.kind] += abs(site.size_bytes)
         main = [kind for kind, size in kinds.most_common(2) if 5 * size >= kinds.total()]
-        details = [" and ".join(kind for kind in main if kind != "other")] * (grouping != "kind")
+        details = [" and ".join(kind for kind in main if kind != "other")]
         if grouping == "line":
             frames = (f for f in reversed(own[0].stack) if f.place == name and f.file)
             function = next((f.function.rpartition("<locals>.")[2] for f in frames), "<module>")
-            details += [f"in {function}"] * (function != "<module>")
+            if function != "<module>":
+                details.append(f"in {function}")
             if modules := list(dict.fromkeys(site.module for site in own if site.module)):
-                details.append(modules[0] + f" and {len(modules) - 1:,} more" * (len(modules) > 1))
+                first, *others = modules
+                details.append(f"{first} and {len(others):,} more" if others else first)
         return ", ".join(filter(None, details))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from memwatch._pytest.baseline import Baseline, Environment, Peak, Peaks
 from memwatch._sizes import format_size, parse_size
-from memwatch._text import printable
+from memwatch._table import size_table
 
 # A share of a tiny peak is less than a scalar or a generator's state that torch makes on first use.
 _LEAST_BYTES = 16 << 10
@@ -96,13 +96,13 @@ class Comparison:
             else:
                 note = f"was {format_size(before[line])}"
             if growth_bytes := now.get(line, 0) - before.get(line, 0):
-                rows.append((growth_bytes, printable(f"{places.get(line, line)}  ({note})")))
-        rows.sort(key=lambda row: -row[0])
+                rows.append((f"{places.get(line, line)}  ({note})", growth_bytes))
+        rows.sort(key=lambda row: -row[1])
         return "\n".join(
             [
                 f"--memwatch-compare: the peak on {change.device} grew {change}, which is past the "
                 f"tolerance of {self.tolerance.text}. At the peak:",
-                *(f"{format_size(size, signed=True):>12}  {text}" for size, text in rows),
+                *size_table(rows, signed=True).lines(indent=1),
                 *self.caveats(environment),
                 "If that is intended, run pytest with --memwatch-save, and commit the file.",
             ]

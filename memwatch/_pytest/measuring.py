@@ -22,6 +22,7 @@ from memwatch._settings import current_settings
 from memwatch._shim.inspecting import Block
 from memwatch._shim.library import CPU
 from memwatch._sizes import format_size
+from memwatch._table import size_table
 from memwatch._text import plural, printable
 
 # Takes a test's figures, its lines' places and its environment, and gives its failures.
@@ -189,7 +190,7 @@ def _fault_of(number: int) -> str | None:
 def _listed(title: str, rows: list[tuple[int, str]]) -> str:
     if rest := rows[_HOLDERS:]:
         rows = [*rows[:_HOLDERS], (sum(size for size, _ in rest), f"{len(rest)} smaller holders")]
-    return "\n".join([title, *(f"{format_size(size):>11}  {text}" for size, text in rows)])
+    return "\n".join([title, *size_table((text, size) for size, text in rows).lines()])
 
 
 def _clear_caches() -> None:

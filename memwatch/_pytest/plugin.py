@@ -16,6 +16,7 @@ import pytest
 from memwatch._errors import MemwatchError
 from memwatch._pytest.markers import MARKERS, is_marked, rules_of, usage
 from memwatch._sizes import format_size
+from memwatch._table import SIZE, Column, Table
 from memwatch._text import plural
 
 if TYPE_CHECKING:
@@ -201,5 +202,7 @@ def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> Non
 
 def _list_largest(terminalreporter: Any, title: str, rows: list[tuple[int, str, str]]) -> None:
     terminalreporter.section(f"memwatch: {title}")
-    for size_bytes, device, test in sorted(rows, key=lambda row: -row[0])[:_SHOWN]:
-        terminalreporter.line(f"{format_size(size_bytes):>11}  {device:<6}  {test}")
+    largest = sorted(rows, key=lambda row: -row[0])[:_SHOWN]
+    cells = ((format_size(size_bytes), device, test) for size_bytes, device, test in largest)
+    for line in Table([SIZE, Column(min_width=len("cuda:0")), Column()], cells).lines():
+        terminalreporter.line(line)

@@ -6,12 +6,15 @@ The question is the record's execute bit, which the kernel lets only its owner a
 import json
 import os
 import stat
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from memwatch._record.notes import read_note
 from memwatch._record.oom import Holding
 from memwatch._record.reader import open_plain_file
+from memwatch._sizes import format_size
+from memwatch._table import SIZE, TEXT, Table
 
 SUFFIX = ".holders"
 VERSION = 1
@@ -25,6 +28,12 @@ class Answer:
     is_complete: bool  # or time ran out
     has_graphs: bool  # and gradients, which cannot be read while a thread may be changing them
     failure: str | None
+
+
+def describe_holders(rows: Iterable[tuple[str, Holding]]) -> list[str]:
+    """A line for each device's name and holding, for holders() and for `memwatch holders`."""
+    cells = ((format_size(row.size_bytes), device, row.describe()) for device, row in rows)
+    return Table([SIZE, TEXT, TEXT], cells).lines()
 
 
 def ask(record: Path) -> None:

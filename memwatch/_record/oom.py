@@ -10,6 +10,7 @@ from memwatch._record.layout import BadRecordError, Device, Process
 from memwatch._record.reader import open_plain_file
 from memwatch._record.typed import from_json
 from memwatch._sizes import format_size
+from memwatch._table import Table, size_table
 from memwatch._text import plural, printable
 
 SUFFIX = ".oom"
@@ -33,7 +34,8 @@ class Holding:
     def what(self) -> str:
         if self.shape is None:
             return plural(self.count, "tensor")
-        return f"{self.count:,} x " * (self.count > 1) + f"{self.dtype}{self.shape}"
+        each = f"{self.dtype}{self.shape}"
+        return f"{self.count:,} x {each}" if self.count > 1 else each
 
     def describe(self) -> str:
         origin = f"; allocated by {self.allocated_by}" if self.allocated_by else ""
@@ -80,6 +82,9 @@ class OomReport(Heading):
             else format_size(self.requested_bytes)
         )
         return printable(f"{gpu} refused {what}")
+
+    def holder_table(self) -> Table:
+        return size_table((holding.describe(), holding.size_bytes) for holding in self.holders)
 
     def describe_verdict(self) -> str:
         return printable(f"Verdict: {self.verdict}. {self.reason}")

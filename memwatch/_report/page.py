@@ -8,11 +8,20 @@ import jinja2
 
 from memwatch._errors import MemwatchError
 from memwatch._profile import flame_graph
+from memwatch._record.oom import OomReport
 from memwatch._report import plots
 from memwatch._report.choosing import describe_left_out
 from memwatch._report.survey import Survey
 from memwatch._sizes import format_size
+from memwatch._table import SIZE, TEXT, Cell, Table, size_table
 from memwatch._text import format_time, plural, printable
+
+_COLORS = {
+    "parameters": "#1f4e8c", "gradients": "#3b82c4", "optimizer state": "#2a9d8f",
+    "other tensors": "#e9a23b", "tensors": "#e9a23b", "graph pools": "#8e5bb5", "cache": "#a9c7e8",
+    "memory pools": "#c9a8e2", "outside torch": "#8d6e63", "other processes": "#d1495b",
+    "outside torch or other processes": "#b5776b", "free": "#d9dee3",
+}  # fmt: skip
 
 
 def as_html(survey: Survey) -> str:
@@ -20,6 +29,7 @@ def as_html(survey: Survey) -> str:
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
     environment.filters.update(size=format_size, printable=printable)
+    environment.globals.update(colors=_COLORS, gpu_table=_gpu_table, size_table=size_table)
     environment.globals.update(
         plural=plural, format_time=format_time, plots=plots, flame_graph=flame_graph.figure
     )
@@ -36,6 +46,17 @@ def as_html(survey: Survey) -> str:
     return template.render(
         head=head, survey=survey, jobs=jobs, tops=tops, left_out=left_out, now=time.time()
     )
+
+
+def _gpu_table(report: OomReport) -> Table:
+    """The key to the bar of the GPU's parts, and then what is known of two of those parts."""
+    rows = [
+        (Cell(format_size(size_bytes)), Cell(name, swatch=_COLORS.get(name, "gray")))
+        for name, size_bytes in report.parts.items()
+    ]
+    for name, size_bytes in [*(report.libraries or {}).items(), *report.neighbours.items()]:
+        rows.append((Cell(format_size(size_bytes), "soft"), Cell(name, "soft")))
+    return Table([SIZE, TEXT], rows)
 
 
 def write_page(survey: Survey, path: Path) -> None:

@@ -29,7 +29,7 @@ def summary_lines(survey: Survey) -> Iterator[str]:
         yield from _peak(device)
     for view, device in [pair for pair in pairs if pair[1].leak_bytes_per_second][:_TROUBLES]:
         yield printable(f"{view.process.describe()}: {device.device.name} was leaking.")
-        yield from device.grown._table("line", _LINES) if device.grown else ()
+        yield from device.grown._table("line", _LINES).lines(indent=2) if device.grown else ()
     for view in [view for view in users if view.has_crashed or view.signal][:_TROUBLES]:
         yield f"{view.process.describe()}: {view.describe_state()}"
     yield from _verdicts(users)
@@ -39,7 +39,7 @@ def _peak(view: DeviceView) -> Iterator[str]:
     when = view.peak._when() if view.peak else ""
     yield printable(f"{view.device.name}: a peak of {format_size(view.peak_bytes)}{when}")
     yield from [f"  {view.describe_kinds()}"] * bool(view.peak_kinds)
-    yield from view.peak._table("line", _LINES) if view.peak else ()
+    yield from view.peak._table("line", _LINES).lines(indent=2) if view.peak else ()
 
 
 def _verdicts(views: list[ProcessView]) -> Iterator[str]:

@@ -3,9 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from rich.cells import cell_len
 from rich.console import Group, RenderableType
-from rich.table import Table
 from rich.text import Text
 
 from memwatch._host.nvml import Gpu
@@ -13,6 +11,7 @@ from memwatch._report.jobs import Job, rank_order
 from memwatch._report.survey import Survey
 from memwatch._report.views import HEADLINE_FIGURES, RUNNING, DeviceView, ProcessView
 from memwatch._sizes import format_size
+from memwatch._table import TEXT, Cell, Column, Table
 from memwatch._text import format_age, plural, printable, sparkline
 
 _BAR_WIDTH = 20
@@ -23,7 +22,7 @@ _SHORT_TITLES = {"allocated": "alloc", "reserved": "resvd", "headroom": "room"}
 _TO_THE_RIGHT = {"pid", "age", "util", *HEADLINE_FIGURES, *_SHORT_TITLES.values()}
 _NOTE_STYLES = {"OOM": "bold red", "leak": "yellow", "unused": "yellow", "idle": "yellow"}
 
-Cells = dict[str, Text]  # by the column's title
+Cells = dict[str, Cell]  # by the column's title
 
 
 class _Row(NamedTuple):
@@ -42,7 +41,7 @@ def as_table(survey: Survey, width: int, height: int | None = None) -> Renderabl
     lines = [line for job, views in survey.shown_jobs() for line in _job(job, views)]
     if not lines:
         nothing = "No watched process is running. Start one with MEMWATCH=1."
-        return Group(gpus, Text(survey.describe_nothing() if str(survey.selection) else nothing))
+        return Group(*gpus, Text(survey.describe_nothing() if str(survey.selection) else nothing))
     total = sum(len(view.devices) for view in survey.everyone())
     lines = lines[: None if height is None else max(1, height - len(survey.gpus) - 4)]
     rows = [line for line in lines if isinstance(line, _Row)]
@@ -56,29 +55,34 @@ def as_table(survey: Survey, width: int, height: int | None = None) -> Renderabl
     heading.stylize("bold underline")
     in_turn = iter(drawn)
     body = [heading, *(next(in_turn) if isinstance(line, _Row) else line for line in lines)]
-    more = f"{plural(total - len(rows), 'more row')}; try --job. " * (total > len(rows))
+    more = f"{plural(total - len(rows), 'more row')}; try --job. " if total > len(rows) else ""
     body.append(Text(f"{more}Bars: allocated, from 0 to {format_size(top_bytes)}.", "dim"))
-    for line in body:
+    for line in [*gpus, *body]:
         line.no_wrap, line.overflow = True, "ellipsis"
-    return Group(gpus, *body)
+    return Group(*gpus, *body)
 
 
-def _gpus(gpus: list[Gpu]) -> Table:
-    table = Table.grid(padding=(0, 2))
+def _gpus(gpus: list[Gpu]) -> list[Text]:
+    rows = []
     for gpu in gpus:
         filled = round(_BAR_WIDTH * gpu.used_bytes / max(1, gpu.capacity_bytes))
-        bar = Text.assemble(("█" * filled, "blue"), ("░" * (_BAR_WIDTH - filled), "dim"))
+        bar = "█" * filled + "░" * (_BAR_WIDTH - filled)
         used = f"{format_size(gpu.used_bytes)} of {format_size(gpu.capacity_bytes)}"
-        busy = "" if gpu.utilization_percent is None else f"{gpu.utilization_percent:>3}%"
-        table.add_row(gpu.uuid[:12], bar, used, f"{format_size(gpu.free_bytes)} free", busy)
-    return table
+        busy = "" if gpu.utilization_percent is None else f"{gpu.utilization_percent}%"
+        rows.append((gpu.uuid[:12], bar, used, f"{format_size(gpu.free_bytes)} free", busy))
+    columns = TEXT, TEXT, TEXT, TEXT, Column(is_number=True, min_width=len("100%"))
+    lines = [Text(line) for line in Table(columns, rows).lines()]
+    for line in lines:
+        line.highlight_regex("█+", "blue")
+        line.highlight_regex("░+", "dim")
+    return lines
 
 
 def _job(job: Job, views: list[ProcessView]) -> Iterator[Text | _Row]:
     """A sentence comes before the rows, so that a short terminal still has it."""
     if len(job.processes) == 1:
         process = views[0].process
-        name = process.name + f" rank {process.rank}" * bool(process.rank)
+        name = f"{process.name} rank {process.rank}" if process.rank else process.name
         yield from (_Row(views[0], device, name) for device in views[0].devices)
         return
     yield Text(job.describe(), "bold")
@@ -116,14 +120,14 @@ def _cells(row: _Row, busy_percent: int | None, top_bytes: int, width: int) -> C
             texts[title] = "-" if size is None else format_size(size)
         else:
             texts[_SHORT_TITLES.get(title, title)] = "-" if size is None else _short_size(size)
-    cells = {title: Text(printable(text)) for title, text in texts.items()}
+    cells = {title: Cell(text) for title, text in texts.items()}
     title, bars = ("last minute", 20) if width >= _WIDE else ("minute", 7)
-    cells[title] = Text(sparkline(row.last_minute, bars, top_bytes), "blue")
+    cells[title] = Cell(sparkline(row.last_minute, bars, top_bytes), "blue")
     note = _note(view, device, busy_percent)
-    cells["note"] = Text(note, _NOTE_STYLES.get(note, ""))
-    for cell in () if is_running else cells.values():
-        cell.stylize("dim")
-    return cells
+    cells["note"] = Cell(note, _NOTE_STYLES.get(note, ""))
+    if is_running:
+        return cells
+    return {title: Cell(cell.text, f"{cell.style} dim") for title, cell in cells.items()}
 
 
 def _short_size(size_bytes: int) -> str:
@@ -146,18 +150,16 @@ def _note(view: ProcessView, device: DeviceView, busy_percent: int | None) -> st
 
 
 def _aligned(rows: list[Cells], width: int) -> Iterator[Text]:
-    """A heading, and a line for each row. rich's tables cannot have a sentence between rows."""
-    titles = [*rows[0]] if rows else ["job"]
-    rows = [{title: Text(title) for title in titles}, *rows]
-    widths = {title: max(cell_len(row[title].plain) for row in rows) for title in titles}
-    if "user" in widths:
-        widths["user"] = min(widths["user"], _MAX_CELL_WIDTH if width >= _MEDIUM else 8)
-        widths["device"] = min(widths["device"], _MAX_CELL_WIDTH)
-    gap = Text("  " if sum(widths.values()) + 2 * len(titles) <= width else " ")
-    others = sum(widths[title] + len(gap) for title in titles[1:])
-    widths["job"] = min(widths["job"], max(10, width - others))
-    for row in rows:
-        for title, cell in row.items():
-            cell.truncate(widths[title], overflow="ellipsis")
-            cell.align("right" if title in _TO_THE_RIGHT else "left", widths[title])
-        yield gap.join(row.values())
+    """A heading, and a line for each row. The job's name gets the width that the rest leave."""
+    limits = {"user": _MAX_CELL_WIDTH if width >= _MEDIUM else 8, "device": _MAX_CELL_WIDTH}
+    columns = [
+        Column(title, is_number=title in _TO_THE_RIGHT, max_width=limits.get(title))
+        for title in (rows[0] if rows else ["job"])
+    ]
+    table = Table(columns, ([*row.values()] for row in rows))
+    widths = table.widths()
+    gap = "  " if sum(widths) + 2 * len(widths) <= width else " "
+    others = sum(each + len(gap) for each in widths[1:])
+    table.columns[0] = Column("job", max_width=max(10, width - others))
+    for row in table.padded():
+        yield Text(gap).join(Text(cell.text, cell.style) for cell in row)

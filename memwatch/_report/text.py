@@ -8,6 +8,7 @@ from memwatch._report.jobs import Job
 from memwatch._report.survey import Survey
 from memwatch._report.views import DeviceView, ProcessView
 from memwatch._sizes import format_size
+from memwatch._table import size_table
 from memwatch._text import format_duration, format_time, plural, printable, sparkline
 
 _SPARKLINE_WIDTH = 60
@@ -26,7 +27,7 @@ def as_text(survey: Survey) -> str:
 
 
 def describe_job(job: Job, shown_count: int) -> Iterator[str]:
-    shown = f", {shown_count:,} of them shown" * (shown_count < len(job.processes))
+    shown = f", {shown_count:,} of them shown" if shown_count < len(job.processes) else ""
     yield f"Job {job.describe()}{shown}"
     if not (imbalance := job.imbalance):
         return
@@ -34,10 +35,9 @@ def describe_job(job: Job, shown_count: int) -> Iterator[str]:
     if imbalance.is_notable:
         peaks = [rank.device.peak_bytes for rank in job.ranks]
         yield f"  Peaks by rank: {sparkline(peaks, _SPARKLINE_WIDTH)}"
-        lines = imbalance.lines()
-        yield from [f"  {imbalance.describe_lines()}:"] * bool(lines)
-        for line, size_bytes in lines.items():
-            yield printable(f"  {format_size(size_bytes, signed=True):>13}  {line}")
+        if lines := imbalance.lines():
+            yield f"  {imbalance.describe_lines()}:"
+            yield from size_table(lines.items(), signed=True).lines(indent=4)
 
 
 def _process(view: ProcessView) -> Iterator[str]:
@@ -60,18 +60,17 @@ def _device(view: DeviceView) -> Iterator[str]:
         yield f"    {view.describe_waste()}"
     if view.grown:
         yield "    Lines that keep growing:"
-        yield from (f"    {line}" for line in view.grown._table("line", _LINES))
+        yield from view.grown._table("line", _LINES).lines(indent=6)
     if view.peak_kinds:
         yield f"    The peak{view.peak._when() if view.peak else ''}:"
         yield f"      {view.describe_kinds()}"
     if view.peak:
-        yield from (f"    {line}" for line in view.peak._table("line", _LINES))
+        yield from view.peak._table("line", _LINES).lines(indent=6)
     if view.room:
         yield from (f"    {sentence}" for sentence in view.room.describe())
-    yield from ["    By module:"] * bool(view.modules)
-    largest = sorted(view.modules.items(), key=lambda item: -item[1])[:5]
-    for (module, phase), size_bytes in largest:
-        yield printable(f"    {format_size(size_bytes):>13}  {module} {phase}".rstrip())
+    if view.modules:
+        yield "    By module:"
+        yield from view.module_table(_LINES).lines(indent=6)
 
 
 def _oom(report: OomReport) -> Iterator[str]:
@@ -87,8 +86,9 @@ def _oom(report: OomReport) -> Iterator[str]:
         "Largest holders": [(h.describe(), h.size_bytes) for h in report.holders],
     }
     for title, rows in sections.items():
-        yield from [f"  {title}:"] * bool(rows)
-        yield from (printable(f"    {format_size(size):>11}  {name}") for name, size in rows)
+        if rows:
+            yield f"  {title}:"
+            yield from size_table(rows).lines(indent=4)
     if len(report.curve) > 1:
         peaks = [point[2] for point in report.curve]
         length = format_duration(report.curve[-1][0] - report.curve[0][0])

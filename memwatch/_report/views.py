@@ -11,6 +11,7 @@ from memwatch._record.layout import Device, Process
 from memwatch._record.oom import OomReport
 from memwatch._report.room import Room
 from memwatch._sizes import format_size
+from memwatch._table import Table, size_table
 from memwatch._text import format_duration, format_time, printable
 
 RUNNING, EXITED, KILLED, HOST_KILLED = "running", "exited", "killed", "killed for host memory"
@@ -82,6 +83,10 @@ class DeviceView:
     def describe_kinds(self) -> str:
         kinds = self.peak_kinds.items()
         return printable(", ".join(f"{kind} {format_size(size)}" for kind, size in kinds))
+
+    def module_table(self, limit: int) -> Table:
+        largest = sorted(self.modules.items(), key=lambda item: -item[1])[:limit]
+        return size_table((f"{module} {phase}", size) for (module, phase), size in largest)
 
     def describe_trend(self) -> str:
         if rate := self.leak_bytes_per_second:
