@@ -17,11 +17,11 @@ from memwatch._errors import describe, warn, write_stderr
 from memwatch._postmortem.foreign import Failure, failure_in
 from memwatch._record import folder, oom
 from memwatch._record.layout import Device, Process
+from memwatch._record.oom_text import describe_oom
 from memwatch._runtime import counting
 from memwatch._runtime.collector import collection_paused
 from memwatch._settings import Settings
 from memwatch._shim.inspecting import Inspecting, OomFacts
-from memwatch._sizes import format_size
 from memwatch._text import printable
 from memwatch._threads import TIMEOUT_SECONDS, call_with_timeout, is_idle, native_lock
 
@@ -101,7 +101,7 @@ class Reporter:
                 if report := examine(
                     facts, scene, self._process, self._gpus[gpu], self._settings.record_dir
                 ):
-                    _print_lines(_summary(report))  # before saving, which may hang
+                    _print_lines(describe_oom(report, "summary"))  # before saving, which may hang
                     self._save(report, gpu)
         except Exception as error:
             warn(f"Cannot report the OOM. {describe(error)}")
@@ -125,24 +125,6 @@ class Reporter:
         self._on_report()
         if saved_in:
             _print_lines([f"More: memwatch report --dir {printable(shlex.quote(str(saved_in)))}"])
-
-
-def _summary(report: oom.OomReport) -> list[str]:
-    def listed(sizes: dict[str, int] | None, limit: int = 20) -> str:
-        shown = [(name, size) for name, size in (sizes or {}).items() if size][:limit]
-        return printable(", ".join(f"{name} {format_size(size)}" for name, size in shown))
-
-    libraries, lines = listed(report.libraries), listed(report.lines, 4)
-    largest = [h for h in report.holders[:3] if 5 * h.size_bytes >= report.holders[0].size_bytes]
-    return [
-        f"Out of memory in {report.process.describe()}: {report.describe_request()}.",
-        *[f"Asked by: {report.asked_by}."] * bool(report.asked_by),
-        f"GPU: {listed(report.parts)}.{f' Outside torch: {libraries}.' * bool(libraries)}",
-        *[f"Lines: {lines}."] * bool(lines),
-        *(f"Largest: {format_size(h.size_bytes)}, {h.describe()}" for h in largest),
-        report.describe_verdict(),
-        f"Next: {report.next_step}",
-    ]
 
 
 def _store(place: Path, name: str, data: bytes, stale: str | None) -> None:

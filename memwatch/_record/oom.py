@@ -86,9 +86,6 @@ class OomReport(Heading):
     def holder_table(self) -> Table:
         return size_table((holding.describe(), holding.size_bytes) for holding in self.holders)
 
-    def describe_verdict(self) -> str:
-        return printable(f"Verdict: {self.verdict}. {self.reason}")
-
 
 def encode(report: OomReport) -> bytes:
     return json.dumps({"format": "memwatch-oom", "version": VERSION, **asdict(report)}).encode()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from memwatch._record.oom_text import describe_oom
 from memwatch._report.jobs import group_into_jobs
 from memwatch._report.survey import Survey
 from memwatch._report.text import describe_job
@@ -48,6 +49,4 @@ def _verdicts(views: list[ProcessView]) -> Iterator[str]:
     if count := sum(view.oom_count for view in views):
         yield f"{plural(count, 'OOM')} in {plural(sum(v.oom_count > 0 for v in views), 'process')}."
     for report in [*latest.values()][:_TROUBLES]:
-        yield f"{report.process.describe()}: {report.describe_request()}."
-        yield report.describe_verdict()
-        yield printable(f"Next: {report.next_step}")
+        yield from describe_oom(report, "verdict")

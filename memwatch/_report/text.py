@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator
 
-from memwatch._record.oom import OomReport
+from memwatch._record.oom_text import describe_oom
 from memwatch._report.choosing import describe_left_out
 from memwatch._report.jobs import Job
 from memwatch._report.survey import Survey
 from memwatch._report.views import DeviceView, ProcessView
-from memwatch._sizes import format_size
 from memwatch._table import size_table
-from memwatch._text import format_duration, format_time, plural, printable, sparkline
+from memwatch._text import plural, printable, sparkline
 
 _SPARKLINE_WIDTH = 60
 _LINES = 5
@@ -51,7 +50,7 @@ def _process(view: ProcessView) -> Iterator[str]:
         yield f"  {plural(unreported, 'OOM')} without a report."
     for report in view.ooms:
         yield ""
-        yield from _oom(report)
+        yield from describe_oom(report, "full")
 
 
 def _device(view: DeviceView) -> Iterator[str]:
@@ -71,26 +70,3 @@ def _device(view: DeviceView) -> Iterator[str]:
     if view.modules:
         yield "    By module:"
         yield from view.module_table(_LINES).lines(indent=6)
-
-
-def _oom(report: OomReport) -> Iterator[str]:
-    yield f"OOM {report.number} at {format_time(report.unix_seconds)}: {report.describe_request()}."
-    yield from [printable(f"Asked by: {report.asked_by}.")] * bool(report.asked_by)
-    yield report.describe_verdict()
-    yield printable(f"Next: {report.next_step}")
-    sections = {
-        "The GPU": list(report.parts.items()),
-        "Outside torch": list((report.libraries or {}).items()),
-        "Watched processes on it": list(report.neighbours.items()),
-        "Largest lines": list((report.lines or {}).items()),
-        "Largest holders": [(h.describe(), h.size_bytes) for h in report.holders],
-    }
-    for title, rows in sections.items():
-        if rows:
-            yield f"  {title}:"
-            yield from size_table(rows).lines(indent=4)
-    if len(report.curve) > 1:
-        peaks = [point[2] for point in report.curve]
-        length = format_duration(report.curve[-1][0] - report.curve[0][0])
-        yield f"  Allocated over the last {length}, up to {format_size(max(peaks))}:"
-        yield f"    {sparkline(peaks, _SPARKLINE_WIDTH)}"

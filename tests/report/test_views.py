@@ -5,11 +5,13 @@ import random
 import shlex
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from memwatch._record.oom import read_report
+from memwatch._record.oom_text import describe_oom
 from memwatch._report.page import as_html
 from memwatch._report.survey import survey
 from memwatch._report.text import as_text
@@ -132,3 +134,11 @@ def test_top_prints_once_when_piped_and_follows_a_job_in_a_terminal(python, tmp_
     assert scale == "Bars: allocated, from 0 to 300.00 MiB."
     subprocess.run(["tmux", *tmux, "send-keys", "C-c"], check=True)
     eventually(lambda: screen().split() == ["status", "0"])
+
+
+def test_an_ooms_verdict_reads_the_same_at_each_level_of_detail():
+    report = replace(read_report(SAMPLE), asked_by=NAME, next_step=NAME)
+    verdict, summary, full = (describe_oom(report, each) for each in ("verdict", "summary", "full"))
+    assert verdict == [summary[0], *summary[-2:]]
+    assert full[1:4] == [summary[1], *summary[-2:]]
+    assert "\x1b" not in "".join(summary + full)
