@@ -1,14 +1,12 @@
 """How a process ended, where its record cannot say. docs/record-format.md describes the file."""
 
-import json
 import signal
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
-from memwatch._record.notes import read_note
+from memwatch._record.notes import decode_note, encode_note, read_file
 
 SUFFIX = ".ending"
-VERSION = 1
 MAGIC = b'{"format": "memwatch-ending"'
 EXEC, OS_EXIT, SIGNAL = "exec", "os._exit", "signal"
 
@@ -25,8 +23,8 @@ def by_signal(number: int) -> Ending:
 
 
 def encode(ending: Ending) -> bytes:
-    return json.dumps({"format": "memwatch-ending", "version": VERSION, **asdict(ending)}).encode()
+    return encode_note("ending", ending)
 
 
 def read_ending(path: Path, owner: int) -> Ending:
-    return read_note(path, owner, Ending, VERSION)
+    return decode_note("ending", Ending, read_file(path, owner))

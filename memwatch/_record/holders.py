@@ -3,21 +3,19 @@
 The question is the record's execute bit, which the kernel lets only its owner and root set.
 """
 
-import json
 import os
 import stat
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
-from memwatch._record.notes import read_note
+from memwatch._record.notes import decode_note, encode_note, read_file
 from memwatch._record.oom import Holding
 from memwatch._record.reader import open_plain_file
 from memwatch._sizes import format_size
 from memwatch._table import SIZE, TEXT, Table
 
 SUFFIX = ".holders"
-VERSION = 1
 MAGIC = b'{"format": "memwatch-holders"'
 
 
@@ -47,8 +45,8 @@ def withdraw(record: Path) -> None:
 
 
 def encode(answer: Answer) -> bytes:
-    return json.dumps({"format": "memwatch-holders", "version": VERSION, **asdict(answer)}).encode()
+    return encode_note("holders", answer)
 
 
 def read_answer(path: Path, owner: int) -> Answer:
-    return read_note(path, owner, Answer, VERSION)
+    return decode_note("holders", Answer, read_file(path, owner))

@@ -1,24 +1,16 @@
 """An OOM report's file. docs/record-format.md describes it."""
 
-import json
-import os
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
 from memwatch._record.layout import BadRecordError, Device, Process
-from memwatch._record.reader import open_plain_file
-from memwatch._record.typed import from_json
+from memwatch._record.notes import DAMAGED, decode_note, encode_note, read_file
 from memwatch._sizes import format_size
 from memwatch._table import Table, size_table
 from memwatch._text import plural, printable
 
 SUFFIX = ".oom"
-VERSION = 1
 MAGIC = b'{"format": "memwatch-oom"'
-_DAMAGED, _FOREIGN = "cut short or damaged", "not a memwatch OOM report"
-_MAX_BYTES = 1 << 20
-MAX_TEXT_LENGTH = 2000
 
 
 @dataclass(frozen=True)
@@ -50,9 +42,6 @@ class Heading:
     device: Device
     unix_seconds: int
     number: int  # among the device's OOMs in this process, from 1
-
-
-_Part = TypeVar("_Part", bound=Heading)
 
 
 @dataclass(frozen=True)
@@ -88,32 +77,15 @@ class OomReport(Heading):
 
 
 def encode(report: OomReport) -> bytes:
-    return json.dumps({"format": "memwatch-oom", "version": VERSION, **asdict(report)}).encode()
+    return encode_note("oom", report)
 
 
 def read_heading(path: Path) -> Heading:
-    return _read(path, Heading)
+    return decode_note("oom", Heading, read_file(path, owner=None))
 
 
 def read_report(path: Path) -> OomReport:
-    report = _read(path, OomReport)
+    report = decode_note("oom", OomReport, read_file(path, owner=None))
     if {len(point) for point in report.curve} - {4} or report.capacity_bytes <= 0:
-        raise BadRecordError(_DAMAGED)
+        raise BadRecordError(DAMAGED)
     return report
-
-
-def _read(path: Path, kind: type[_Part]) -> _Part:
-    with open_plain_file(path) as (descriptor, status):
-        data = os.pread(descriptor, min(status.st_size, _MAX_BYTES), 0)
-    try:
-        content = json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise BadRecordError(_DAMAGED if data.startswith(MAGIC) else _FOREIGN) from error
-    if not isinstance(content, dict) or content.get("format") != "memwatch-oom":
-        raise BadRecordError(_FOREIGN)
-    if content.get("version") != VERSION:
-        raise BadRecordError(f"a newer format; this release reads version {VERSION}")
-    try:
-        return from_json(kind, content, MAX_TEXT_LENGTH)
-    except (ValueError, RecursionError) as error:
-        raise BadRecordError(_DAMAGED) from error

@@ -1,25 +1,20 @@
 """The profile that is kept beside a record. docs/record-format.md describes it."""
 
-import json
 import os
 from dataclasses import dataclass
 from operator import itemgetter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from memwatch._record.layout import BadRecordError
-from memwatch._record.reader import open_plain_file
-from memwatch._record.typed import from_json
+from memwatch._record.notes import DAMAGED, decode_note, read_file
 
 SUFFIX = ".profile"
-VERSION = 1
 MAGIC = b'{"format":"memwatch-profile"'
-MAX_BYTES = 1 << 20
 # As in csrc/core/sites.h.
 KINDS = ("parameters", "gradients", "optimizer state", "activations", "temporaries", "other")
 _MAX_SITES = 1 << 15
 _MAX_DEPTH = 512  # a forward's frames, and then a backward hook's
-_MAX_TEXT_LENGTH = 2000
 
 
 class Frame(NamedTuple):
@@ -86,26 +81,15 @@ class _File:
 
 
 def read_profile(path: Path, owner: int) -> list[View]:
-    """`owner` is the record's, since anyone may have taken the name beside it."""
-    with open_plain_file(path) as (descriptor, status):
-        if status.st_uid != owner:
-            raise BadRecordError("not the same user's as its record")
-        if status.st_size > MAX_BYTES:
-            raise BadRecordError("larger than a profile can be")
-        return decode(os.pread(descriptor, MAX_BYTES, 0))
+    return decode(read_file(path, owner))
 
 
 def decode(data: bytes) -> list[View]:
+    file = decode_note("profile", _File, data.decode("utf-8-sig", "replace"))
     try:
-        content: Any = json.loads(data.decode("utf-8-sig", "replace"))
-        name, version = content["format"], content["version"]
-        if (name, version) == ("memwatch-profile", VERSION):
-            return _views(from_json(_File, content, _MAX_TEXT_LENGTH))
-    except (ValueError, LookupError, TypeError, RecursionError) as error:
-        raise BadRecordError("cut short or damaged") from error
-    if name != "memwatch-profile":
-        raise BadRecordError("not a memwatch profile")
-    raise BadRecordError(f"a newer format; this release reads version {VERSION}")
+        return _views(file)
+    except (ValueError, LookupError, TypeError) as error:
+        raise BadRecordError(DAMAGED) from error
 
 
 def _views(file: _File) -> list[View]:

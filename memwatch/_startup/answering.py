@@ -9,7 +9,8 @@ from pathlib import Path
 
 from memwatch._errors import describe, warn
 from memwatch._record import folder, holders
-from memwatch._record.oom import MAX_TEXT_LENGTH, Holding
+from memwatch._record.notes import MAX_TEXT_LENGTH
+from memwatch._record.oom import Holding
 from memwatch._runtime import profiling
 from memwatch._runtime.collector import collection_paused
 from memwatch._shim.library import Library

@@ -8,7 +8,8 @@ import sys
 
 import pytest
 
-from memwatch._record.profile import MAX_BYTES, read_profile
+from memwatch._record.notes import MAX_BYTES
+from memwatch._record.profile import read_profile
 from tests.profile.pprof import pprof
 from tests.support import MiB, as_another_user, eventually, scrape, start_server, warnings_in
 
