@@ -9,6 +9,7 @@ from typing import NamedTuple
 from memwatch._holders.finding import Held
 from memwatch._holders.roots import Path
 from memwatch._postmortem.stack import RunningCode
+from memwatch._record.context import FALLBACK_BYTES
 from memwatch._record.profile import Frame, Site
 from memwatch._shim.inspecting import Age, Gap
 
@@ -107,6 +108,7 @@ class Evidence:
     gaps: list[tuple[Gap, SiteUse | None]] = field(default_factory=list)
     stream: int = 0
     may_expand: bool = True  # whether expandable segments are off, and would harm nothing
+    context_bytes: int = FALLBACK_BYTES
     libraries: dict[str, int] = field(default_factory=dict)
     silent_libraries: list[str] = field(default_factory=list)
     neighbours: dict[str, int] = field(default_factory=dict)

@@ -18,6 +18,7 @@ from memwatch._postmortem.foreign import Failure
 from memwatch._postmortem.sharing import Sharing, read_sharing
 from memwatch._postmortem.verdict import judge
 from memwatch._profile.profile import Profile
+from memwatch._record.context import FALLBACK_BYTES
 from memwatch._record.history import DeviceSample
 from memwatch._record.layout import SUFFIX, BadRecordError, Device, Process
 from memwatch._record.oom import Holding, OomReport
@@ -47,6 +48,7 @@ class Scene(NamedTuple):
     stopped_threads: list[int]
     is_unchanged: bool  # whether its tensors are still those of the OOM
     failure: Failure | None = None
+    context_bytes: int | None = None  # if the context was measured
 
 
 def examine(
@@ -56,9 +58,12 @@ def examine(
     figures, shim = facts.figures, counting.library().inspecting
     capacity_bytes, is_used = device.capacity_bytes or 0, figures["reserved_bytes"] > 0
     sharing, pools = Sharing(None, {}, {}, None), dict[str, int]()
+    context_bytes = scene.context_bytes or FALLBACK_BYTES
     if scene.is_unchanged:
         pools = _ask_libraries(facts.device) if is_used else {}
-        sharing = read_sharing(figures, sum(pools.values()), process, device, record_dir)
+        sharing = read_sharing(
+            figures, sum(pools.values()), context_bytes, process, device, record_dir
+        )
     free_bytes = facts.free_bytes
     if scene.failure:
         if not scene.failure.is_certain and (
@@ -115,6 +120,7 @@ def examine(
         gaps=[(gap, sites.get(gap.site)) for gap in gaps],
         stream=facts.stream,
         may_expand=_may_expand(),
+        context_bytes=context_bytes,
         libraries=pools,
         silent_libraries=libraries.silent_libraries(facts.device) if scene.is_unchanged else [],
         neighbours=sharing.neighbours,

@@ -33,8 +33,15 @@ _DISK_SECONDS = 2
 
 
 class Reporter:
-    def __init__(self, shim: Inspecting, settings: Settings, on_report: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        shim: Inspecting,
+        settings: Settings,
+        on_report: Callable[[], None],
+        context_bytes: Callable[[Device], int | None],
+    ) -> None:
         self._shim, self._settings, self._on_report = shim, settings, on_report
+        self._context_bytes = context_bytes
         self._saved: list[str] = []
         self._report_lock = native_lock()
 
@@ -96,10 +103,11 @@ class Reporter:
             with collection_paused():
                 from memwatch._postmortem.examining import Scene, examine
 
+                gpu, device = facts.device, self._gpus[facts.device]
                 # Checked only now, since the job may have stopped waiting during a slow import.
-                scene, gpu = Scene(start, stopped, is_fresh(), failure), facts.device
+                scene = Scene(start, stopped, is_fresh(), failure, self._context_bytes(device))
                 if report := examine(
-                    facts, scene, self._process, self._gpus[gpu], self._settings.record_dir
+                    facts, scene, self._process, device, self._settings.record_dir
                 ):
                     _print_lines(describe_oom(report, "summary"))  # before saving, which may hang
                     self._save(report, gpu)

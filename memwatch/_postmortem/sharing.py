@@ -6,16 +6,15 @@ from typing import NamedTuple
 
 from memwatch._host.joining import join
 from memwatch._host.nvml import Nvml
+from memwatch._host.outside import outside_bytes, own_entry
 from memwatch._host.processes import identify
 from memwatch._postmortem.evidence import EITHER, OTHERS, OUTSIDE
-from memwatch._record.layout import Device, Process, Record
-from memwatch._record.reader import Entry, read_folder
+from memwatch._record.layout import Device, Process
+from memwatch._record.reader import read_folder
 from memwatch._threads import call_with_timeout
 
-# A CUDA context and the usual libraries take less than this.
-_USUAL_OUTSIDE_BYTES = 2 << 30
 # A smaller remainder is the driver's own overhead, not another process.
-_MIN_CONTEXT_BYTES = 64 << 20
+_DRIVER_OVERHEAD_BYTES = 64 << 20
 
 
 class Sharing(NamedTuple):
@@ -33,19 +32,24 @@ class Sharing(NamedTuple):
             others = {OTHERS: min(rest_bytes, watched)} if watched else {}
             return others | {EITHER: rest_bytes - sum(others.values())}
         others_bytes = rest_bytes - self.outside_bytes
-        others_bytes = others_bytes if others_bytes >= _MIN_CONTEXT_BYTES else 0
+        others_bytes = others_bytes if others_bytes >= _DRIVER_OVERHEAD_BYTES else 0
         return {OUTSIDE: rest_bytes - others_bytes, OTHERS: others_bytes}
 
 
 def read_sharing(
-    figures: dict[str, int], library_bytes: int, process: Process, device: Device, record_dir: Path
+    figures: dict[str, int],
+    library_bytes: int,
+    context_bytes: int,
+    process: Process,
+    device: Device,
+    record_dir: Path,
 ) -> Sharing:
-    entries = [Entry(Record(process, 0, True, {device: figures}), True, 0)]
+    entries = [own_entry(process, device, figures)]
     with suppress(OSError):
         listed = call_with_timeout(lambda: read_folder(record_dir, float("inf")), 1).entries
         entries += [e for e in listed if e.record.process.process_uid != process.process_uid]
     host = join(entries, Nvml())
-    own, *others = (row for row in host.rows if row.device.uuid == device.uuid)
+    others = [row for row in host.rows[1:] if row.device.uuid == device.uuid]
     gpu = next((gpu for gpu in host.gpus or () if gpu.uuid == device.uuid), None)
 
     # A rank that has only opened a context here has no figures for this GPU.
@@ -67,14 +71,8 @@ def read_sharing(
         and other.rank not in ("", process.rank)
     }
 
-    own_bytes, reserved_bytes = own.figures.get("driver_bytes"), figures["reserved_bytes"]
-    if own_bytes is None and gpu:
-        # With no PID to go by, the one process of about the right size is this one.
-        known_bytes = reserved_bytes + library_bytes
-        sizes = [n for _, n in gpu.processes if 0 <= n - known_bytes <= _USUAL_OUTSIDE_BYTES]
-        own_bytes = sizes[0] if len(sizes) == 1 else None
     return Sharing(
-        None if own_bytes is None else max(0, own_bytes - reserved_bytes),
+        outside_bytes(host, library_bytes, context_bytes),
         {other.describe(): size for other, size in watched.items()},
         ranks,
         gpu.free_bytes if gpu else None,

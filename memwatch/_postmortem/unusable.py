@@ -16,7 +16,6 @@ from memwatch._postmortem.evidence import (
 from memwatch._sizes import format_size
 from memwatch._text import plural
 
-_CONTEXT_BYTES = 1 << 30  # a CUDA context and its kernels seldom take more
 _HANDLES_BYTES = 256 << 20  # a library that fails by itself has seldom asked for more
 
 
@@ -85,7 +84,7 @@ def _outside_torch(evidence: Evidence) -> Iterator[Cause]:
         reason = f"{name}'s own pool holds {format_size(size_bytes)}, which torch cannot use."
         yield Cause("outside torch", name, size_bytes, reason)
 
-    rest_bytes = parts.get(OUTSIDE, 0) - known_bytes - _CONTEXT_BYTES
+    rest_bytes = parts.get(OUTSIDE, 0) - known_bytes - evidence.context_bytes
     reason = (
         f"Besides its CUDA context, this process holds about {format_size(max(0, rest_bytes))} "
         "outside torch"

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from memwatch._record import ending, holders, liveness, oom, profile
+from memwatch._record import context, ending, holders, liveness, oom, profile
 from memwatch._record.layout import MAGIC, SUFFIX, BadRecordError
 from memwatch._record.reader import check_folder, open_plain_file
 from memwatch._settings import DEFAULT_RECORD_DIR
@@ -20,7 +20,7 @@ _QUIET_SECONDS = 5
 _TEMPORARY = ".new"
 _FORMATS = {SUFFIX: MAGIC, oom.SUFFIX: oom.MAGIC}
 # These last as long as their record, however long ago they were written.
-_ATTACHMENTS = {each.SUFFIX: each.MAGIC for each in (profile, holders, ending)}
+_ATTACHMENTS = {each.SUFFIX: each.MAGIC for each in (profile, holders, ending, context)}
 
 
 def make_folder(folder: Path) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from memwatch._host.processes import is_running
 from memwatch._profile.profile import Profile
-from memwatch._record import ending, history, oom, profile
+from memwatch._record import context, ending, history, oom, profile
 from memwatch._record.history import Floors, HostSample
 from memwatch._record.layout import SUFFIX, BadRecordError, Device, Summary
 from memwatch._record.reader import Entry, Series, read_series
@@ -124,6 +124,8 @@ class ProcessFiles:
 
     def read_profile(self) -> None:
         if self.entry:
+            with self._skipping(self._path(context.SUFFIX)) as path:
+                _add_contexts(self.view, context.read_contexts(path, self.entry.owner))
             with self._skipping(self._path(profile.SUFFIX)) as path:
                 _add_profiles(self.view, profile.read_profile(path, self.entry.owner))
 
@@ -135,6 +137,12 @@ def _leak_rate(floors: Floors, has_exited: bool) -> int | None:
         times, values = times[:end], values[:end]
     is_long = times and times[-1] - times[0] >= LONG_SECONDS
     return rate_of_rise(Floors(times, values)) if is_long else None
+
+
+def _add_contexts(process: ProcessView, context_bytes: dict[str, int]) -> None:
+    for view in process.devices:
+        if context_bytes.get(view.device.name, 0) > 0:
+            view.figures["context_bytes"] = context_bytes[view.device.name]
 
 
 def _add_profiles(process: ProcessView, views: list[profile.View]) -> None:

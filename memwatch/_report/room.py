@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from memwatch._record.context import FALLBACK_BYTES
 from memwatch._record.profile import View
 from memwatch._sizes import format_size
 
-_CONTEXT_BYTES = 768 << 20  # where the driver does not say
 # Of the room that is left for a batch, what the gaps in torch's cache leave usable.
 _USABLE_SHARE = 0.88
 
@@ -54,7 +54,8 @@ def estimate_room(
         return None
 
     reserved_bytes = figures.get("reserved_bytes", 0)
-    outside_bytes = figures.get("driver_bytes", reserved_bytes + _CONTEXT_BYTES) - reserved_bytes
+    context_bytes = figures.get("context_bytes", FALLBACK_BYTES)
+    outside_bytes = figures.get("driver_bytes", reserved_bytes + context_bytes) - reserved_bytes
     ceiling_bytes = min(figures.get("limit_bytes", capacity_bytes), capacity_bytes - outside_bytes)
     factor = max(1, _USABLE_SHARE * (ceiling_bytes - fixed_bytes) / batch_bytes)
     peak_bytes = sum(site.size_bytes for site in peak.sites)

@@ -1,4 +1,4 @@
-"""Copies the record and its profile to MEMWATCH_REPORT_DIR, which outlasts a pod's /dev/shm."""
+"""Copies the record and its files to MEMWATCH_REPORT_DIR, which outlasts a pod's /dev/shm."""
 
 import time
 from contextlib import suppress
@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from memwatch._errors import warn
-from memwatch._record import folder, profile
+from memwatch._record import context, folder, profile
 from memwatch._record.layout import BadRecordError, as_copy
 from memwatch._shim.files import Files
 from memwatch._threads import TIMEOUT_SECONDS, native_lock, start_hidden_thread
@@ -52,10 +52,11 @@ class Copier:
         if self._report_dir.resolve() == self._record.parent.resolve():
             return  # the copy would replace the record
         copy = self._report_dir / self._record.name
-        with suppress(FileNotFoundError):
-            data = self._files.read(self._record.with_suffix(profile.SUFFIX))
-            create = partial(self._files.create, mode=0o600)
-            folder.write_atomically(copy.with_suffix(profile.SUFFIX), data, create)
+        for suffix, mode in ((profile.SUFFIX, 0o600), (context.SUFFIX, 0o666)):
+            with suppress(FileNotFoundError):
+                data = self._files.read(self._record.with_suffix(suffix))
+                create = partial(self._files.create, mode=mode)
+                folder.write_atomically(copy.with_suffix(suffix), data, create)
         for _ in range(5):
             try:
                 data = as_copy(self._files.read(self._record))

@@ -16,7 +16,7 @@ from memwatch._postmortem.reporter import Reporter
 from memwatch._record import folder, profile
 from memwatch._record.layout import Device, Process, encode_head
 from memwatch._record.statistics import UNKNOWN
-from memwatch._runtime import counting, devices, profiling
+from memwatch._runtime import counting, devices
 from memwatch._runtime.identity import describe_process, find_rendezvous
 from memwatch._settings import Settings
 from memwatch._shim.library import CPU, Library, ProfilePlace
@@ -24,7 +24,7 @@ from memwatch._startup import roles
 from memwatch._startup.answering import Answerer
 from memwatch._startup.copying import Copier
 from memwatch._startup.endings import EndingNotes
-from memwatch._startup.polling import LibraryPoller
+from memwatch._startup.polling import Poller
 from memwatch._threads import call_with_timeout, native_lock
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ class Recorder:
         self._reporter: Reporter | None = None
         self._copier: Copier | None = None
         self._answerer: Answerer | None = None
-        self._poller: LibraryPoller | None = None
+        self._poller: Poller | None = None
         self._record_lock = native_lock()
         self._is_open = False
 
@@ -127,13 +127,13 @@ class Recorder:
             self._timeline.open(process)
         if gpus := {number: device for number, device in listed.items() if number != CPU}:
             self._reporter = self._reporter or Reporter(
-                self._shim.inspecting, self._settings, self._copy_soon
+                self._shim.inspecting, self._settings, self._copy_soon, self._context_bytes
             )
             self._reporter.start(process, gpus)
             self._shim.start_sampling_cuda()
-            if profiling.mode != "off" and not self._poller:
+            if not self._poller:
                 with suppress(RuntimeError):  # a limit on threads
-                    self._poller = LibraryPoller(self._shim, list(gpus))
+                    self._poller = Poller(self._shim, process, gpus, self._settings.record_dir)
         call_with_timeout(lambda: self._create_record(process, listed))
 
     def _create_record(self, process: Process, listed: dict[int, Device]) -> None:
@@ -183,6 +183,9 @@ class Recorder:
     def _copy_soon(self) -> None:
         if self._copier:
             self._copier.copy_soon()
+
+    def _context_bytes(self, device: Device) -> int | None:
+        return self._poller.context_bytes.get(device.name) if self._poller else None
 
     def _devices(self) -> dict[int, Device]:
         listed = {CPU: Device("cpu", "")} if "cpu" in self._kinds else {}

@@ -77,7 +77,7 @@ def test_a_folder_that_is_deleted_under_the_job(python, device):
 def test_a_record_that_is_cut_to_nothing_raises_no_signal_and_is_written_anew(python, device):
     cut = """
         import os, pathlib, time
-        (path,) = pathlib.Path(os.environ["MEMWATCH_DIR"]).iterdir()
+        (path,) = pathlib.Path(os.environ["MEMWATCH_DIR"]).glob("*.record")
         os.truncate(path, 0)
         time.sleep(0.3)
         assert path.stat().st_size > 0

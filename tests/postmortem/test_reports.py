@@ -96,9 +96,13 @@ def test_a_neighbour_that_has_gone_by_the_report_is_not_taken_for_the_jobs_own(p
     )
     neighbour.stdout.readline()
     code = f"""
-        import os, pynvml, torch
+        import memwatch, pathlib, pynvml, torch
         start = pynvml.nvmlInit
-        pynvml.nvmlInit = lambda: (os.remove("board/{neighbour.pid}"), start())
+        def start_once_the_neighbour_has_gone():
+            if memwatch.snapshot("cuda:0").ooms:  # and not when the context is measured
+                pathlib.Path("board/{neighbour.pid}").unlink(missing_ok=True)
+            start()
+        pynvml.nvmlInit = start_once_the_neighbour_has_gone
         torch.empty(1, device="cuda")
         torch.empty(1 << 29, device="cuda")
     """
