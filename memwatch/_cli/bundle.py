@@ -5,7 +5,6 @@ from pathlib import Path
 
 import click
 
-from memwatch._cli.terminal import make_console
 from memwatch._settings import current_settings
 
 
@@ -24,7 +23,6 @@ def bundle(folder: Path, pythons: tuple[str, ...]) -> None:
     """
     from memwatch._bundle.writing import available_shims, write_bundle
 
-    make_console()
     folder = folder.expanduser().absolute()
     if ":" in str(folder):
         raise click.BadParameter("PYTHONPATH cannot name a path with a colon.", param_hint="DIR")

@@ -9,7 +9,6 @@ from pathlib import Path
 import click
 
 from memwatch._cli.serve import FOLDER_OPTION
-from memwatch._cli.terminal import make_console
 from memwatch._errors import MemwatchError
 from memwatch._record import holders as stored
 from memwatch._record.layout import BadRecordError
@@ -28,7 +27,6 @@ _ROWS = 15
 @click.option("--json", "wants_json", is_flag=True, help="Print JSON in place of text.")
 def holders(pid: int, folder: Path | None, wants_json: bool) -> None:
     """Ask a live process which variables hold its memory. It pauses for up to a second."""
-    make_console()
     entry, record = find_record([folder or current_settings(warn_of_problems=True).record_dir], pid)
     answer = _ask(entry, record, pid)
     rows = [(device, holding) for device, own in answer.holders.items() for holding in own]

@@ -1,5 +1,6 @@
 """The `memwatch` command."""
 
+import sys
 from typing import Any
 
 import click
@@ -24,6 +25,8 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         # MEMWATCH=1 may be set for a whole machine, and these commands are not jobs.
         _hook.disarm()
+        if hasattr(sys.stdout, "reconfigure"):
+            sys.stdout.reconfigure(errors="replace")  # a path need not be valid in any encoding
         try:
             return super().invoke(ctx)
         except MemwatchError as error:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from memwatch._cli.terminal import make_console
+from memwatch._text import plural
 
 
 @click.command()
@@ -23,5 +23,5 @@ def merge(folder: Path, output: Path) -> None:
     joined, cut, skipped = timelines.merge(folder, output)
     lines = [f"Skipped {name!r}: it is {why}." for name, why in skipped.items()]
     lines += [f"{name!r} was cut short, and is joined as far as it is whole." for name in cut]
-    lines.append(f"Joined {len(joined)} timeline{'s' * (len(joined) != 1)} into {output}.")
-    make_console().print("\n".join(lines), soft_wrap=True)
+    lines.append(f"Joined {plural(len(joined), 'timeline')} into {output}.")
+    click.echo("\n".join(lines))

@@ -5,7 +5,6 @@ from pathlib import Path
 import click
 
 from memwatch._cli.report import FOLDERS_OPTION, folders_or_default
-from memwatch._cli.terminal import make_console
 from memwatch._errors import MemwatchError
 from memwatch._profile.profile import GROUPINGS, Profile
 from memwatch._record import profile as stored
@@ -45,7 +44,6 @@ def profile(
     pid: int, at: str, by: str, device: str | None, folders: tuple[Path, ...], output: Path | None
 ) -> None:
     """Show which lines hold a live or ended process's memory."""
-    make_console()
     entry, record = find_record(folders_or_default(folders), pid)
     views = _read(entry, record.with_suffix(stored.SUFFIX))
     name = _chosen_device(views, device)

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import click
 
-from memwatch._cli.terminal import make_console
 from memwatch._settings import current_settings
 
 FOLDERS_OPTION = click.option(
@@ -70,7 +69,6 @@ def report(
     from memwatch._report.survey import DEFAULT_LIMIT, survey
     from memwatch._report.text import as_text
 
-    make_console()
     gc.set_threshold(100_000)  # what it reads has no cycles, and would be searched again and again
     found = survey(
         folders_or_default(folders),

@@ -1,4 +1,4 @@
-"""Chooses which of too many processes are shown in full, and sums up the others."""
+"""Chooses which of too many processes are shown in full, and counts the troubles of the others."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -6,7 +6,6 @@ from itertools import chain
 
 from memwatch._report.jobs import Job
 from memwatch._report.views import RUNNING, ProcessView
-from memwatch._text import format_time, plural
 
 _NEWEST_SHARE = 0.25
 _RANKS_AT_FIRST = 2  # of each job, so that one large job does not push out all the others
@@ -23,8 +22,7 @@ def choose(jobs: Sequence[Job], limit: int) -> set[str]:
         return *view.urgency(), recency(view)
 
     def foremost(job: Job) -> Iterable[ProcessView]:
-        is_uneven = job.imbalance and job.imbalance.is_notable
-        heaviest = [job.imbalance.heaviest.view] if job.imbalance and is_uneven else []
+        heaviest = [job.notable_imbalance.heaviest.view] if job.notable_imbalance else []
         return [job.processes[0], *heaviest, *job.processes[1:_RANKS_AT_FIRST]]
 
     everyone = [view for job in jobs for view in job.processes]
@@ -53,14 +51,3 @@ def count_troubles(views: Sequence[ProcessView]) -> dict[str, int]:
         "wasteful": sum(view.is_wasteful for view in views),
         "running": sum(view.state == RUNNING for view in views),
     }
-
-
-def describe_left_out(views: Sequence[ProcessView]) -> str:
-    counts = count_troubles(views).items()
-    among = ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in counts if count)
-    times = [view.updated_seconds for view in views]
-    return (
-        f"Left out: {plural(len(views), 'process')} ({among or 'none in trouble'}), last written "
-        f"from {format_time(min(times))} to {format_time(max(times))}. The worst and the newest "
-        "are shown. Choose others with --job or --pid, or raise --limit."
-    )

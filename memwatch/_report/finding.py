@@ -6,8 +6,11 @@ from pathlib import Path
 from memwatch._errors import MemwatchError
 from memwatch._host.processes import identify
 from memwatch._record.layout import SUFFIX, Process
-from memwatch._record.reader import Entry, read_folder
+from memwatch._record.reader import Entry, Listing, read_folder
 from memwatch._text import printable
+
+# An outline takes about 8 KiB. A lasting folder has far more records than a host's own.
+_MAX_ROWS_PER_USER = 20_000
 
 
 class Selection:
@@ -30,22 +33,30 @@ class Selection:
         has_job = not self._jobs or any(name in self._jobs for name in names if name)
         return has_job and (not self._pids or process.pid in self._pids or self.is_here(process))
 
+    def read(self, folder: Path, since_seconds: float = 0) -> Listing:
+        try:
+            return read_folder(
+                folder, since_seconds, wanted=self.matches, max_rows_per_user=_MAX_ROWS_PER_USER
+            )
+        except OSError as error:
+            raise MemwatchError(f"Cannot read {folder}: {error.strerror}.") from error
+
     def __str__(self) -> str:
         options = [*(f"--job {job}" for job in self._jobs), *(f"--pid {n}" for n in self._pids)]
         return printable(" ".join(options))
+
+
+def freshness(entry: Entry) -> tuple[bool, float]:
+    return entry.alive, entry.record.updated_seconds
 
 
 def find_record(folders: Sequence[Path], pid: int) -> tuple[Entry, Path]:
     """The PID may be the host's or a container's. Of several, a live one, and then the latest."""
     selection, found = Selection(pids=[pid]), []
     for folder in folders:
-        try:
-            entries = read_folder(folder, wanted=selection.matches).entries
-        except OSError as error:
-            raise MemwatchError(f"Cannot read {folder}: {error.strerror}.") from error
-        for entry in entries:
+        for entry in selection.read(folder).entries:
             process = entry.record.process
-            rank = selection.is_here(process), entry.alive, entry.record.updated_seconds
+            rank = selection.is_here(process), freshness(entry)
             found.append((rank, entry, folder / (process.process_uid + SUFFIX)))
     if not found:
         raise MemwatchError(

@@ -97,6 +97,10 @@ class Job:
         by_peak = sorted(self.ranks, key=lambda rank: rank.device.peak_bytes)
         return Imbalance(by_peak[-1], by_peak[(len(by_peak) - 1) // 2]) if by_peak[1:] else None
 
+    @property
+    def notable_imbalance(self) -> Imbalance | None:
+        return self.imbalance if self.imbalance and self.imbalance.is_notable else None
+
     def describe(self) -> str:
         first, hosts = self.processes[0].process, {v.process.hostname for v in self.processes}
         job_id = f" [{first.job_id}]" if first.job_id else ""

@@ -10,7 +10,6 @@ from memwatch._errors import MemwatchError
 from memwatch._profile import flame_graph
 from memwatch._record.oom import OomReport
 from memwatch._report import plots
-from memwatch._report.choosing import describe_left_out
 from memwatch._report.survey import Survey
 from memwatch._sizes import format_size
 from memwatch._table import SIZE, TEXT, Cell, Table, size_table
@@ -42,10 +41,7 @@ def as_html(survey: Survey) -> str:
             tops[key] = max([tops.get(key, 0), *(s.peak_reserved_bytes for s in device.history)])
     template = environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
     head = flame_graph.head(files(__package__).joinpath("plots.js").read_text("utf-8"))
-    left_out = describe_left_out(survey.left_out) if survey.left_out else ""
-    return template.render(
-        head=head, survey=survey, jobs=jobs, tops=tops, left_out=left_out, now=time.time()
-    )
+    return template.render(head=head, survey=survey, jobs=jobs, tops=tops, now=time.time())
 
 
 def _gpu_table(report: OomReport) -> Table:

@@ -6,22 +6,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from memwatch._errors import MemwatchError
 from memwatch._host.joining import join
 from memwatch._host.nvml import Gpu, GpuSource
 from memwatch._record import oom
 from memwatch._record.layout import BadRecordError
-from memwatch._record.reader import Entry, read_folder
-from memwatch._report.choosing import choose
-from memwatch._report.finding import Selection
+from memwatch._record.reader import Entry
+from memwatch._report.choosing import choose, count_troubles
+from memwatch._report.finding import Selection, freshness
 from memwatch._report.jobs import Job, group_into_jobs
 from memwatch._report.reading import ProcessFiles
 from memwatch._report.views import ProcessView
-from memwatch._text import plural, printable
+from memwatch._text import format_time, plural, printable
 
 DEFAULT_LIMIT = 40
-# An outline takes about 8 KiB. A lasting folder has far more records than a host's own.
-_MAX_ROWS_PER_USER = 20_000
 _SKIPPED_BY_NAME = 10  # for each reason
 
 
@@ -48,6 +45,16 @@ class Survey:
     def describe_nothing(self) -> str:
         options = str(self.selection)
         return f"No watched process {f'matches {options}' if options else 'was found'}."
+
+    def describe_left_out(self) -> str:
+        counts = count_troubles(self.left_out).items()
+        among = ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in counts if count)
+        times = [view.updated_seconds for view in self.left_out]
+        return (
+            f"Left out: {plural(len(times), 'process')} ({among or 'none in trouble'}), last "
+            f"written from {format_time(min(times))} to {format_time(max(times))}. The worst and "
+            "the newest are shown. Choose others with --job or --pid, or raise --limit."
+        )
 
     def describe_skipped(self) -> list[str]:
         counts, lines = Counter[str](), []
@@ -84,8 +91,8 @@ def survey(
         for uid in uids:
             files[uid].read_history()
             files[uid].read_reports()
-        compared = job.imbalance if shown and job.imbalance and job.imbalance.is_notable else ()
-        profiled = {rank.view.process.process_uid for rank in compared}
+        compared = job.notable_imbalance if shown else None
+        profiled = {rank.view.process.process_uid for rank in compared or ()}
         for uid in profiled | uids if with_profiles else profiled:
             files[uid].read_profile()
     for view in sorted(views, key=ProcessView.severity, reverse=True):
@@ -102,22 +109,11 @@ def _read_outlines(
     """By UID. Of a record and its copy, the one that is alive, or else the later."""
     entries: dict[str, tuple[Entry, Path]] = {}
     for folder in folders:
-        try:
-            listing = read_folder(
-                folder,
-                ended_since_seconds,
-                wanted=found.selection.matches,
-                max_rows_per_user=_MAX_ROWS_PER_USER,
-            )
-        except OSError as error:
-            raise MemwatchError(f"Cannot read {folder}: {error.strerror}.") from error
+        listing = found.selection.read(folder, ended_since_seconds)
         found.skipped |= {str(folder / name): why for name, why in listing.skipped.items()}
         for entry in listing.entries:
             known = entries.setdefault(uid := entry.record.process.process_uid, (entry, folder))[0]
-            if (entry.alive, entry.record.updated_seconds) > (
-                known.alive,
-                known.record.updated_seconds,
-            ):
+            if freshness(entry) > freshness(known):
                 entries[uid] = entry, folder
 
     host = join([entry for entry, _ in entries.values()], ask_driver)

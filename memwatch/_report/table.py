@@ -86,12 +86,12 @@ def _job(job: Job, views: list[ProcessView]) -> Iterator[Text | _Row]:
         yield from (_Row(views[0], device, name) for device in views[0].devices)
         return
     yield Text(job.describe(), "bold")
-    if (imbalance := job.imbalance) and imbalance.is_notable:
+    if imbalance := job.notable_imbalance:
         yield Text(f"  {imbalance.describe()}", "yellow")
         if lines := imbalance.lines():
             more = (f"{line} {format_size(size, signed=True)}" for line, size in lines.items())
             yield Text(printable(f"  From {', '.join(more)}"), "yellow")
-    heaviest = imbalance.heaviest.view if imbalance and imbalance.is_notable else None
+    heaviest = imbalance.heaviest.view if imbalance else None
 
     def place(view: ProcessView) -> tuple[object, ...]:
         """By number, since figures that change would shuffle the rows each second."""

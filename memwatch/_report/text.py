@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from memwatch._record.oom_text import describe_oom
-from memwatch._report.choosing import describe_left_out
 from memwatch._report.jobs import Job
 from memwatch._report.survey import Survey
 from memwatch._report.views import DeviceView, ProcessView
@@ -20,7 +19,7 @@ def as_text(survey: Survey) -> str:
         if len(job.processes) > 1:
             blocks.append("\n".join(describe_job(job, len(views))))
         blocks += ["\n".join(_process(view)) for view in views]
-    left_out = describe_left_out(survey.left_out) if survey.left_out else ""
+    left_out = survey.describe_left_out() if survey.left_out else ""
     notes = filter(None, [left_out, "\n".join(survey.describe_skipped())])
     return "\n\n".join([*(blocks or [survey.describe_nothing()]), *notes])
 
