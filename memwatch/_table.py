@@ -12,7 +12,8 @@ class Column(NamedTuple):
     title: str = ""
     is_number: bool = False  # aligned to the right
     is_optional: bool = False  # left out if all its cells are empty
-    # These three are for text, in a terminal's columns.
+    # The rest are for text, in a terminal's columns.
+    gap: int = 2  # from the column on the left
     min_width: int = 0
     pad_limit: int | None = None  # a wider cell pushes the rest of its own row to the right
     max_width: int | None = None  # a wider cell is cut
@@ -57,8 +58,11 @@ class Table:
         return [[*map(_fit, row, self.columns, widths)] for row in self._heading + self.rows]
 
     def lines(self, indent: int = 0) -> list[str]:
-        texts = ("  ".join(cell.text for cell in row) for row in self.padded())
-        return [(" " * indent + text).rstrip() for text in texts]
+        gaps = [indent, *(column.gap for column in self.columns[1:])]
+        return [
+            "".join(" " * gap + cell.text for gap, cell in zip(gaps, row, strict=True)).rstrip()
+            for row in self.padded()
+        ]
 
     def html(self) -> str:
         """Its classes keep a notebook's MathJax off a name that has dollar signs."""

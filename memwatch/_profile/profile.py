@@ -15,7 +15,7 @@ GROUPINGS = ("line", "module", "phase", "kind")
 _ROWS = 10
 _COLUMNS = (
     SIZE,
-    Column(is_number=True, is_optional=True, min_width=3),  # the share
+    Column(is_number=True, is_optional=True, gap=1, min_width=len("100%")),  # the share
     Column(pad_limit=40),  # the name
     Column(),  # the details
 )
