@@ -57,6 +57,8 @@ class Measurement:
         self._numbers = sorted(named.union(self._judged) or device_numbers(None))
         self._shim = counting.library().inspecting
         self.warmup = max((rule.warmup for rule in rules), default=0)
+        # Whether the test's code ran while it was measured. If not, there is nothing to judge.
+        self.has_run = False
         self.peaks: dict[str, int] = {}
         self.leaks: dict[str, int] = {}
         self.mapped_files: dict[str, int] = {}
@@ -99,6 +101,8 @@ class Measurement:
         finally:
             self._shim.settle_trackers()
             self.peaks = {devices.name_of(n): self._shim.tracked_peak(n) for n in self._numbers}
+        if not self.has_run:
+            return
         failures = self._judgement() + [
             failure
             for rule, numbers in self._rules

@@ -212,7 +212,7 @@ def test_under_an_old_pluggy_only_marked_tests_are_errors(run, pytester):
     old = """
         import pytest
         current = pytest.hookimpl
-        pytest.hookimpl = lambda function=None, trylast=False: current(function, trylast=trylast)
+        pytest.hookimpl = lambda tryfirst=False, trylast=False: current(tryfirst=tryfirst)
         import memwatch._pytest.plugin
         pytest.hookimpl = current
     """
