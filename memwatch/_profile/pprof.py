@@ -5,6 +5,7 @@ job's own. The numbers are those of pprof's profile.proto.
 """
 
 import gzip
+import hashlib
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
@@ -14,6 +15,8 @@ _Key = TypeVar("_Key", bound=Hashable)
 
 # Sites, and the labels that they all get.
 Group = tuple[Sequence[Site], Mapping[str, str]]
+
+_ADDRESS_LIMIT = 1 << 62
 
 
 def _varint(number: int) -> bytes:
@@ -40,7 +43,25 @@ def _number(table: dict[_Key, int], key: _Key, first: int = 1) -> int:
     return table.setdefault(key, len(table) + first)
 
 
-def encode(
+def _address(frame: Frame) -> int:
+    """Made up, but the same in every profile and never 0.
+
+    Grafana Alloy knows a stack only by its addresses, and subtracts its values in the last scrape.
+    """
+    name = f"{frame.file}\0{frame.function}\0{frame.line}".encode(errors="replace")
+    digest = hashlib.blake2b(name, digest_size=8).digest()
+    return 1 + int.from_bytes(digest, "little") % (_ADDRESS_LIMIT - 1)
+
+
+def encode(groups: Iterable[Group], unix_seconds: float) -> bytes:
+    return compress(serialize(groups, unix_seconds))
+
+
+def compress(profile: bytes) -> bytes:
+    return gzip.compress(profile, compresslevel=6, mtime=0)
+
+
+def serialize(
     groups: Iterable[Group],
     unix_seconds: float,
     allocated: Iterable[Group] | None = None,
@@ -73,10 +94,11 @@ def encode(
                     sample += _field(3, _message(text(key), text(value))) if value else b""
                 fields.append(_field(2, sample))
     # One mapping that says that it has its symbols, or pprof looks for a binary.
-    fields.append(_field(3, _message(1, 0, 0, 0, text("python"), 0, 1, 1, 1)))
+    fields.append(_field(3, _message(1, 0, _ADDRESS_LIMIT, 0, text("python"), 0, 1, 1, 1)))
     for frame, number in locations.items():
         function = _number(functions, (frame.file, frame.function))
-        fields.append(_field(4, _message(number, 1, 0, _message(function, frame.line))))
+        line = _message(function, frame.line)
+        fields.append(_field(4, _message(number, 1, _address(frame), line)))
     for (file, name), number in functions.items():
         # With no system name, since pprof would take <module> for a C++ template, and drop it.
         fields.append(_field(5, _message(number, text(name), 0, text(file))))
@@ -84,4 +106,4 @@ def encode(
     fields.append(_field(11, _message(text("space"), text("bytes"))))
     fields.append(_field(14, text(default_type)))
     fields += (_field(6, value.encode(errors="replace")) for value in strings)
-    return gzip.compress(b"".join(fields), compresslevel=6, mtime=0)
+    return b"".join(fields)
