@@ -59,8 +59,8 @@ class Baseline:
     tests: dict[str, Peaks]
 
 
-def largest(lines: Mapping[str, int], peak_bytes: int) -> dict[str, int] | None:
-    """The lines that are worth their room in the file."""
+def largest(lines: Mapping[str, int], peak_bytes: int = 0) -> dict[str, int] | None:
+    """The lines that are worth their room in the file, beside a peak of that size."""
     ordered = sorted(lines.items(), key=lambda line: (-line[1], line[0]))[:_MAX_LINES]
     return {name: size for name, size in ordered if size >= _LEAST_SHARE * peak_bytes} or None
 

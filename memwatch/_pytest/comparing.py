@@ -35,16 +35,10 @@ class Change(NamedTuple):
     device: str
     before: Peak
     now: Peak
-    # Tests that in the baseline filled a cache that this one has filled, if that explains it.
-    in_place_of: list[str]
 
     @property
     def growth_bytes(self) -> int:
         return self.now.peak_bytes - self.before.peak_bytes
-
-    @property
-    def is_regression(self) -> bool:
-        return self.growth_bytes > 0 and not self.in_place_of
 
     def __str__(self) -> str:
         return f"from {format_size(self.before.peak_bytes)} to {format_size(self.now.peak_bytes)}"
@@ -63,26 +57,7 @@ class Comparison:
             growth_bytes = now.peak_bytes - before.peak_bytes
             allowed_bytes = self.tolerance.allowed_bytes(before.peak_bytes)
             if abs(growth_bytes) > allowed_bytes:
-                fillers = self._cache_fillers(device, before, now)
-                is_explained = growth_bytes <= allowed_bytes + sum(fillers.values())
-                yield Change(device, before, now, sorted(fillers) if is_explained else [])
-
-    def _cache_fillers(self, device: str, before: Peak, now: Peak) -> dict[str, int]:
-        """Whichever test runs first fills a cache, such as functools.cache's, and pays for it.
-
-        The sign is that this test newly keeps just as many bytes, from the same line, as another
-        did in the baseline. That one's peak is then the most that the filling can have cost.
-        """
-        fillers = {}
-        for line in (now.kept or {}).items() - (before.kept or {}).items():
-            others = (
-                (peaks[device].peak_bytes, test)
-                for test, peaks in self.baseline.tests.items()
-                if line in (peaks.get(device, _NOTHING).kept or {}).items()
-            )
-            if least := min(others, default=None):
-                fillers[least[1]] = least[0]
-        return fillers
+                yield Change(device, before, now)
 
     def failure(self, change: Change, places: Mapping[str, str], environment: Environment) -> str:
         """`places` gives a line's name with its present number."""

@@ -6,11 +6,13 @@ import os
 import platform
 from collections import Counter
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, partial
 
 import torch
 
 from memwatch._pytest.baseline import Environment, Peak, Peaks, largest
+from memwatch._pytest.caches import Allocation
+from memwatch._record import profile
 from memwatch._runtime import counting, devices
 from memwatch._shim.inspecting import Block
 from memwatch._shim.library import CPU
@@ -38,23 +40,67 @@ def read_peaks(numbers: list[int]) -> tuple[Peaks, dict[str, str]]:
     """Also gives each line's name with its present number. Call it before tracking stops."""
     shim, peaks, places = counting.library().inspecting, {}, {}
 
-    def by_line(blocks: list[Block], peak_bytes: int) -> dict[str, int] | None:
+    def by_line(blocks: list[Block]) -> Counter[str]:
         by_site, lines = Counter[int](), Counter[str]()
         for block in blocks:
             by_site[block.site] += block.size_bytes
         for site, size_bytes in reversed(by_site.most_common()):  # the largest names the place
             name, places[name] = _names_of(site)
             lines[name] += size_bytes
-        return largest(lines, peak_bytes)
+        return lines
 
     if any(map(shim.tracked_blocks, numbers)):
         gc.collect()  # garbage is not kept
     for number in numbers:
         if (peak_bytes := shim.tracked_peak(number)) > 0:
-            kept = by_line(shim.tracked_blocks(number), peak_bytes)
-            lines = by_line(shim.tracked_blocks(number, at_peak=True), peak_bytes)
+            # A cache that is small beside this test's peak may be large beside another test's.
+            kept = largest(by_line(shim.tracked_blocks(number)))
+            lines = largest(by_line(shim.tracked_blocks(number, at_peak=True)), peak_bytes)
             peaks[devices.name_of(number)] = Peak(peak_bytes, lines, kept)
     return peaks, places
+
+
+def read_allocations(device: str, test_function: str) -> list[Allocation]:
+    """Call it before tracking stops."""
+    shim, number = counting.library(), devices.number_of(device)
+    kept = {block.serial: block for block in shim.inspecting.tracked_blocks(number)}
+    at_peak = {b.serial: b for b in shim.inspecting.tracked_blocks(number, at_peak=True)}
+    live_sites = profile.decode(shim.profiling.read(number, False))[0].numbered if kept else {}
+
+    def is_the_test(function: str) -> bool:
+        return function.rpartition(".")[2] == test_function
+
+    @cache
+    def describe(site: int) -> Allocation:
+        place = shim.profiling.place_of(site)
+        callers = set()
+        for frame in reversed(live_sites[site].stack if site in live_sites else ()):
+            if is_the_test(frame.function):
+                break
+            callers.add((frame.file, frame.function))
+        return Allocation(
+            line=_names_of(site)[0],
+            function=(place.file, place.function),
+            size_bytes=0,
+            serial=0,
+            is_at_peak=False,
+            is_in_test_function=is_the_test(place.function),
+            callers=frozenset(callers),
+        )
+
+    def is_alive(address: int, origin: int) -> bool:
+        return shim.profiling.origin_of_block(number, address) == origin
+
+    allocations = []
+    for serial, block in sorted((at_peak | kept).items()):
+        allocation = describe(block.site)._replace(
+            size_bytes=block.size_bytes, serial=serial, is_at_peak=serial in at_peak
+        )
+        if serial in kept:
+            origin = shim.profiling.origin_of_block(number, block.address)
+            allocation = allocation._replace(is_alive=partial(is_alive, block.address, origin))
+        allocations.append(allocation)
+    return allocations
 
 
 def _names_of(site: int) -> tuple[str, str]:

@@ -75,7 +75,7 @@ def test_a_failed_write_names_the_cause_and_leaves_nothing_behind(tmp_path):
 def fails(tests, now, tolerance="5%", device="cpu", environment=HERE):
     tests = {name: {"cpu": peak} for name, peak in tests.items()}
     comparison = Comparison(Baseline(HERE, tests), Tolerance.parse(tolerance))
-    return any(c.is_regression for c in comparison.changes("it", {device: now}, environment))
+    return any(c.growth_bytes > 0 for c in comparison.changes("it", {device: now}, environment))
 
 
 @pytest.mark.parametrize(
@@ -97,14 +97,6 @@ def test_a_first_use_of_a_device_is_growth_only_if_the_baseline_measured_it():
     assert fails({"it": Peak(0)}, Peak(MiB), device="cuda:0")
     two_gpus = Environment(HERE.torch, {**HERE.devices, "cuda:1": None})
     assert not fails({"it": Peak(0)}, Peak(MiB), device="cuda:1", environment=two_gpus)
-
-
-def test_only_the_cache_that_another_test_filled_is_excused():
-    tests = {"it": Peak(MiB), "first": Peak(9 * MiB, kept={LINE: 4 * MiB})}
-    assert not fails(tests, Peak(10 * MiB, kept={LINE: 4 * MiB}))
-    assert fails(tests, Peak(11 * MiB, kept={LINE: 4 * MiB}))
-    assert fails(tests, Peak(10 * MiB, kept={LINE: 5 * MiB}))
-    assert fails({**tests, "it": tests["first"]}, Peak(10 * MiB, kept={LINE: 4 * MiB}))
 
 
 def test_a_gpu_that_was_never_used_matches_any_model():
