@@ -6,6 +6,10 @@ spec:
     metadata:
       labels:
         memwatch: enabled
+      annotations:
+        # For podmonitor.yaml. Under hostNetwork a declared port would be a host port, and no two
+        # such pods could share a node.
+        memwatch/port: "14391"
     spec:
       initContainers:
         - name: memwatch
@@ -14,14 +18,20 @@ spec:
           env:
             - name: NVIDIA_VISIBLE_DEVICES
               value: void
+          # A quota may demand all four, and a Guaranteed pod stays so only if they are equal.
           resources:
             requests:
-              cpu: 10m
-              memory: 64Mi
-            limits:
+              cpu: 100m
               memory: 128Mi
+            limits:
+              cpu: 100m
+              memory: 128Mi
+          # All that the restricted profile asks for, so that nothing depends on the pod's context.
           securityContext:
             runAsNonRoot: true
+            runAsUser: 65534
+            seccompProfile:
+              type: RuntimeDefault
             readOnlyRootFilesystem: true
             allowPrivilegeEscalation: false
             capabilities:
@@ -37,9 +47,6 @@ spec:
               value: /memwatch/hook
             - name: MEMWATCH_LISTEN
               value: 0.0.0.0:14391
-          ports:
-            - name: memwatch
-              containerPort: 14391
           volumeMounts:
             - name: memwatch
               mountPath: /memwatch

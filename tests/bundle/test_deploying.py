@@ -49,7 +49,8 @@ def test_the_patch_brings_the_bundle_to_an_unchanged_job(
     (init,), (train,) = pod["spec"]["initContainers"], pod["spec"]["containers"]
     variables = {each["name"]: each["value"] for each in train["env"]}
     assert (train["image"], variables["A"]) == ("theirs", "b")
-    assert variables["MEMWATCH_LISTEN"].endswith(f":{train['ports'][0]['containerPort']}")
+    port = pod["metadata"]["annotations"]["memwatch/port"]
+    assert variables["MEMWATCH_LISTEN"].endswith(f":{port}")
 
     (volume := tmp_path / "volume").mkdir()
     (mount,) = {container["volumeMounts"][0]["mountPath"] for container in (init, train)}
