@@ -12,12 +12,15 @@ FRAMEWORKS = ["transformers", "lightning.pytorch"]
 TORCHRUN = "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"
 
 
-def scalars_in(folder):
+def scalars_in(folder, framework):
+    """By tag, less the start that docs/training-logs.md gives for the framework's tags."""
     (path,) = folder.rglob("events.out.*")
     events = EventAccumulator(str(path)).Reload()
+    start = "train/" if framework == "transformers" else ""
     return {
-        tag.rpartition("/")[2]: [(event.step, event.value) for event in events.Scalars(tag)]
+        tag.removeprefix(start): [(event.step, event.value) for event in events.Scalars(tag)]
         for tag in events.Tags()["scalars"]
+        if tag.startswith(start)
     }
 
 
@@ -28,28 +31,28 @@ def assert_beside_the_loss(scalars, name, mib):
 
 def test_lightnings_other_name_takes_the_callback_too(python, tmp_path):
     assert warnings_in(python.run(PROGRAM, "pytorch_lightning", "cpu").stderr) == []
-    scalars = scalars_in(tmp_path / "logs")
-    assert_beside_the_loss(scalars, "peak_allocated_bytes", [8, 64, 16])
-    assert not {"headroom_bytes", "worst_rank"} & scalars.keys()
+    scalars = scalars_in(tmp_path / "logs", "pytorch_lightning")
+    assert_beside_the_loss(scalars, "memwatch/peak_allocated_bytes", [8, 64, 16])
+    assert not {"memwatch/headroom_bytes", "memwatch/worst_rank"} & scalars.keys()
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_each_interval_has_its_own_peak_and_the_worst_ranks(python, tmp_path, framework):
     assert warnings_in(python.run(*TORCHRUN, PROGRAM, framework, "cpu").stderr) == []
-    scalars = scalars_in(tmp_path / "logs")
-    assert_beside_the_loss(scalars, "peak_allocated_bytes", [8, 64, 16])
-    assert_beside_the_loss(scalars, "worst_rank_peak_allocated_bytes", [108, 164, 116])
-    assert [rank for _, rank in scalars["worst_rank"]] == [1, 1, 1]
+    scalars = scalars_in(tmp_path / "logs", framework)
+    assert_beside_the_loss(scalars, "memwatch/peak_allocated_bytes", [8, 64, 16])
+    assert_beside_the_loss(scalars, "memwatch/worst_rank_peak_allocated_bytes", [108, 164, 116])
+    assert [rank for _, rank in scalars["memwatch/worst_rank"]] == [1, 1, 1]
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_on_a_gpu_the_peaks_differ_as_the_steps_do(python, tmp_path, framework):
     assert warnings_in(python.run(PROGRAM, framework, "cuda:0").stderr) == []
-    scalars = scalars_in(tmp_path / "logs")
-    _, (_, second), (_, third) = scalars["peak_allocated_bytes"]
+    scalars = scalars_in(tmp_path / "logs", framework)
+    _, (_, second), (_, third) = scalars["memwatch/peak_allocated_bytes"]
     assert round((second - third) / MiB) == 48
-    assert len(scalars["headroom_bytes"]) == 3
+    assert len(scalars["memwatch/headroom_bytes"]) == 3
 
 
 def test_the_trainers_history_has_the_figures_too(python):
@@ -60,4 +63,4 @@ def test_the_trainers_history_has_the_figures_too(python):
 def test_with_no_shim_training_goes_on(python, tmp_path):
     variables = {"MEMWATCH_CACHE_DIR": tmp_path / "empty", "CXX": "no-such-compiler"}
     assert len(warnings_in(python.run(PROGRAM, "transformers", "cpu", **variables).stderr)) == 1
-    assert "peak_allocated_bytes" not in scalars_in(tmp_path / "logs")
+    assert "memwatch/peak_allocated_bytes" not in scalars_in(tmp_path / "logs", "transformers")
