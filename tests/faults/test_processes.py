@@ -15,16 +15,18 @@ MODES = pytest.mark.parametrize(
 
 CHURN = """
 import os, threading
-stop = threading.Event()
+stop, running = threading.Event(), threading.Barrier(4, timeout=60)
 def churn():
     pause = 0.002 if "MEMWATCH_TIMELINE" in os.environ else 0
     model, pieces = torch.nn.Identity(), [torch.empty(8) for _ in range(200)]
+    running.wait()  # a thread's first operator takes a mutex of torch's, which a fork leaves locked
     while not stop.wait(pause):
         model(torch.empty(1000, device="{device}"))
         torch._foreach_add(pieces, 1)  # many allocations in C++, without the GIL
         pause *= 1.001  # so that no run, however slow, fills a timeline
 threads = [threading.Thread(target=churn) for _ in range(3)]
 [thread.start() for thread in threads]
+running.wait()
 """
 
 WORKERS = """

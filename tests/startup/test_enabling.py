@@ -1,6 +1,6 @@
 """enable(), and late starts."""
 
-import os
+import multiprocessing
 import threading
 
 import pytest
@@ -92,22 +92,36 @@ def test_a_late_start_while_other_threads_allocate(cuda):
 @pytest.mark.job(MEMWATCH="1")
 @pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")
 def test_a_fork_never_hangs_while_other_threads_allocate():
-    stop = threading.Event()
+    stop, running = threading.Event(), threading.Barrier(4, timeout=60)
 
     def churn():
+        # A thread's first operator takes a mutex of torch's, which a fork would leave locked.
         pieces = [torch.empty(8) for _ in range(500)]
+        torch._foreach_add(pieces, 1)
+        running.wait()
         while not stop.is_set():
             torch._foreach_add(pieces, 1)  # many allocations in C++, without the GIL
+
+    def allocate():
+        before = memwatch.snapshot()
+        kept = [block(0.25, "cpu") for _ in range(100)]
+        assert (memwatch.snapshot() - before).allocated_bytes == sum(map(len, kept))
 
     threads = [threading.Thread(target=churn) for _ in range(3)]
     for thread in threads:
         thread.start()
     try:
+        running.wait()
         for _ in range(40):
-            if (pid := os.fork()) == 0:
-                before = memwatch.snapshot()
-                kept = [block(0.25, "cpu") for _ in range(100)]
-                os._exit((memwatch.snapshot() - before).allocated_bytes != sum(map(len, kept)))
-            assert os.waitpid(pid, 0)[1] == 0
+            child = multiprocessing.get_context("fork").Process(target=allocate)
+            child.start()
+            try:
+                child.join(20)
+                assert child.exitcode == 0
+            finally:
+                child.kill()
+                child.join()
     finally:
         stop.set()
+        for thread in threads:
+            thread.join()
