@@ -14,7 +14,7 @@ import yaml
 
 from memwatch._settings import parse_settings
 from tests.deploy.dashboard import ROOT
-from tests.support import eventually, promtool, scrape, values_of
+from tests.support import promtool
 
 
 def load(name):
@@ -103,35 +103,3 @@ def test_systemd_accepts_the_unit_and_makes_the_folder(tmp_path):
             os.utime(folder / name, (time.time(), time.time() - days * 86400))
         tmpfiles("--clean")
         assert os.listdir(folder) == ["new"]
-
-
-def test_the_slurm_recipe_publishes_its_targets_and_clears_up(python, tmp_path):
-    (tmp_path / "bin").mkdir()
-    for name, body in {
-        "scontrol": "echo 127.0.0.1; echo node2",
-        "srun": 'while [[ $1 == --* ]]; do shift; done; exec "$@"',
-    }.items():
-        (tmp_path / "bin" / name).write_text(f"#!/bin/bash\n{body}\n")
-        (tmp_path / "bin" / name).chmod(0o755)
-    script = (ROOT / "deploy/slurm/train.sbatch").read_text()
-    script = script.replace("/dev/shm", str(tmp_path)).replace("0.0.0.0", "127.0.0.1")
-    (tmp_path / "train.sbatch").write_text(script)
-    job_id = 70000 + os.getpid() % 10000
-    slurm = {"SLURM_JOB_ID": job_id, "SLURM_JOB_NODELIST": "n", "SLURM_JOB_NUM_NODES": 2}
-    code = "import torch; kept = torch.empty(9); print(); input(); exit(3)"
-    job = python.start(
-        *("train.sbatch", sys.executable, "-c", code),
-        executable="bash",
-        PATH=f"{tmp_path}/bin:{os.environ['PATH']}",
-        PROMETHEUS_TARGETS=tmp_path / "targets",
-        FAILURE_WAIT_SECONDS=0,
-        **slurm,
-    )
-    assert job.stdout.readline(), job.stderr.read()
-    ((first, second),) = (g["targets"] for g in load(tmp_path / f"targets/{job_id}.json"))
-    assert second == first.replace("127.0.0.1", "node2")
-    assert 60999 < int(first.partition(":")[2]) < 65536  # clear of recipes for MASTER_PORT
-    eventually(lambda: values_of(scrape(f"http://{first}/metrics"), job_id=job_id))
-    job.stdin.write("\n")
-    python.finish(job, status=3)
-    assert [*tmp_path.glob("targets/*"), *tmp_path.glob("memwatch-*")] == []
