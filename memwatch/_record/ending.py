@@ -10,7 +10,8 @@ from memwatch._record.notes import read_note
 SUFFIX = ".ending"
 VERSION = 1
 MAGIC = b'{"format": "memwatch-ending"'
-EXEC, OS_EXIT, SIGNAL = "exec", "os._exit", "signal"
+SIGNAL = "signal"
+EXEC, OS_EXIT = "exec", "os._exit"  # version 1 allows these causes, which are only read
 
 
 @dataclass(frozen=True)

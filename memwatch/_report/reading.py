@@ -18,7 +18,9 @@ from memwatch._record.reader import Entry, Series, read_series
 from memwatch._record.trend import LONG_SECONDS, floors_of, rate_of_rise
 from memwatch._report.room import estimate_room
 from memwatch._report.views import (
+    ENDED,
     EXITED,
+    HOST_ENDED,
     HOST_KILLED,
     KILLED,
     RUNNING,
@@ -94,8 +96,11 @@ class ProcessFiles:
         is_local = record.process.hostname == os.uname().nodename
         if is_local and is_running(record.process.pid, record.process.start_ticks):
             return UNKNOWN
-        last = history.decode_host(host_series, last=2)
-        return HOST_KILLED if any(map(_is_short_of_memory, last)) else KILLED
+        was_short = any(map(_is_short_of_memory, history.decode_host(host_series, last=2)))
+        if view.signal:
+            return HOST_KILLED if was_short else KILLED
+        # A signal, a crash, os._exit and exec all leave the same record.
+        return HOST_ENDED if was_short else ENDED
 
     def in_full(self) -> ProcessView:
         """A copy with all its details, which take about a megabyte for as long as it is kept."""

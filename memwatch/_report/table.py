@@ -91,7 +91,8 @@ def _job(job: Job, views: list[ProcessView]) -> Iterator[Text | _Row]:
 
     def place(view: ProcessView) -> tuple[object, ...]:
         """By number, since figures that change would shuffle the rows each second."""
-        is_plain = not (view.oom_count or view.is_leaking or view.has_crashed or view is heaviest)
+        has_ended_badly = view.has_crashed or view.lacked_host_memory
+        is_plain = not (view.oom_count or view.is_leaking or has_ended_badly or view is heaviest)
         return is_plain, rank_order(view.process.rank)
 
     for view in sorted(views, key=place):
@@ -136,7 +137,7 @@ def _note(view: ProcessView, device: DeviceView, busy_percent: int | None) -> st
     if device.figures.get("ooms"):
         return "OOM"
     if view.state != RUNNING:
-        return view.signal or ("killed" if view.has_crashed else "ended")
+        return view.signal or "ended"
     if device.leak_bytes_per_second:
         return "leak"
     if device.is_wasteful:

@@ -14,6 +14,7 @@ from memwatch._sizes import format_size
 from memwatch._text import format_duration, format_time, printable
 
 RUNNING, EXITED, KILLED, HOST_KILLED = "running", "exited", "killed", "killed for host memory"
+ENDED, HOST_ENDED = "ended", "ended short of host memory"  # nobody saw how
 UNKNOWN = "unknown"
 # What the text and the table show of each device, by title.
 HEADLINE_FIGURES = {
@@ -139,8 +140,12 @@ class ProcessView:
 
     @property
     def has_crashed(self) -> bool:
-        """Ended abruptly, and not known to have been asked to stop."""
+        """Known to have died of a signal, other than the one that asks it to stop."""
         return self.state in (KILLED, HOST_KILLED) and self.signal != "SIGTERM"
+
+    @property
+    def lacked_host_memory(self) -> bool:
+        return self.state in (HOST_KILLED, HOST_ENDED)
 
     @property
     def age_seconds(self) -> float | None:
@@ -156,15 +161,16 @@ class ProcessView:
             return f"Replaced itself with another program (exec) at {last}."
         if self.state == EXITED and cause == OS_EXIT:
             return f"Exited through os._exit, as when a job daemonises, at {last}."
-        if self.state == KILLED and self.signal:
+        if self.state == KILLED:
             return f"Ended by {self.signal} at {last}."
         if self.state == UNKNOWN and self.devices:
             return f"Its record ends at {last}, but it still runs: it may have called exec."
         return {
             RUNNING: f"Running at {last}.",
             EXITED: f"Exited at {last}.",
-            HOST_KILLED: f"Ended abruptly at {last}, most likely killed for lack of host memory.",
-            KILLED: f"Ended abruptly at {last}: a signal or a crash.",
+            ENDED: f"Ended at {last}.",
+            HOST_ENDED: f"Ended at {last}, with host memory nearly used up.",
+            HOST_KILLED: f"Ended by SIGKILL at {last}, most likely for lack of host memory.",
             UNKNOWN: "Its record is gone.",
         }[self.state]
 
@@ -185,7 +191,7 @@ class ProcessView:
         )
         is_running = self.state == RUNNING
         return (
-            self.oom_count > 0 or self.state == HOST_KILLED,
+            self.oom_count > 0 or self.lacked_host_memory,
             self.is_leaking,
             self.has_crashed,
             is_running,

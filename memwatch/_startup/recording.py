@@ -23,7 +23,6 @@ from memwatch._shim.library import CPU, Library, ProfilePlace
 from memwatch._startup import roles
 from memwatch._startup.answering import Answerer
 from memwatch._startup.copying import Copier
-from memwatch._startup.endings import EndingNotes
 from memwatch._startup.polling import LibraryPoller
 from memwatch._threads import call_with_timeout, native_lock
 
@@ -56,7 +55,6 @@ class Recorder:
 
     def start(self) -> None:
         atexit.register(self._close)
-        EndingNotes(self._shim.files, self._settings, self._open_process).start()
         if self._settings.timeline_dir and counting.tracing:
             from memwatch._timeline.files import ProcessTimeline
 
@@ -71,16 +69,13 @@ class Recorder:
             torch.cuda._lazy_call(self._add_gpus)  # type: ignore[no-untyped-call]
         if "cpu" in self._kinds and self._own_process() is None:
             if roles.is_being_spawned():
-                roles.around_spawned_work(self._open, self._close)
+                roles.before_spawned_work(self._open)
             else:
                 self._open()
 
     def _own_process(self) -> Process | None:
         """None in a forked child, which has inherited its parent's."""
         return self._process if self._process and self._process.pid == os.getpid() else None
-
-    def _open_process(self) -> Process | None:
-        return self._own_process() if self._is_open else None
 
     def _add_gpus(self) -> None:
         self._has_gpus = True
@@ -117,6 +112,7 @@ class Recorder:
             self._reporter = self._copier = self._poller = None
             self._answerer = Answerer(self._shim, self._settings.record_dir, process.process_uid)
             self._record_lock = native_lock()
+            self._process = process
             self._close_before_os_exit()
         if self._rank and self._rank[0] == process.pid:
             # A job may set MASTER_ADDR itself, just before it joins its group.
@@ -197,5 +193,7 @@ class Recorder:
 
     def _close_before_os_exit(self) -> None:
         """multiprocessing's forked children end in os._exit, and would lose their last figures."""
-        if util := sys.modules.get("multiprocessing.util"):
+        if self._own_process() and (util := sys.modules.get("multiprocessing.util")):
             util.Finalize(None, self._close, exitpriority=-1000)
+            # A forkserver's child drops its finalizers after it has imported the job's script.
+            util.register_after_fork(self, Recorder._close_before_os_exit)

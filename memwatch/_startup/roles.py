@@ -1,7 +1,9 @@
 """What a process turns out to be after it has imported torch: a rank, or a data worker."""
 
+import atexit
 import functools
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -40,20 +42,18 @@ def is_being_spawned() -> bool:
     return module is not None and getattr(module.current_process(), "_inheriting", False)
 
 
-def around_spawned_work(before: Callable[[], None], after: Callable[[], None]) -> None:
-    """Calls the two around this spawned process's target, unless it is a DataLoader worker."""
-    base = sys.modules["multiprocessing.process"].BaseProcess
-    bootstrap = base._bootstrap
+def before_spawned_work(start: Callable[[], None]) -> None:
+    """Calls `start` before this spawned process's target, unless it is a DataLoader worker.
 
-    @functools.wraps(bootstrap)
-    def bootstrapping(process: Any, *args: Any, **kwargs: Any) -> Any:
-        base._bootstrap = bootstrap  # this process's own children are forks like any other
-        if getattr(getattr(process, "_target", None), "__name__", "") == "_worker_loop":
-            return bootstrap(process, *args, **kwargs)
-        before()
-        try:
-            return bootstrap(process, *args, **kwargs)
-        finally:
-            after()
+    multiprocessing has no hook there. But it drops its first `current_process()` just then, for
+    the one that it was sent. If the job has kept the first one, `start` is called at exit.
+    """
+    module = sys.modules["multiprocessing.process"]
 
-    base._bootstrap = bootstrapping
+    def start_unless_loading_data() -> None:
+        target = getattr(module.current_process(), "_target", None)
+        is_loading_data = getattr(target, "__name__", "") == "_worker_loop"
+        if module.parent_process() and not is_loading_data:
+            start()
+
+    atexit.register(weakref.finalize(module.current_process(), start_unless_loading_data))

@@ -36,7 +36,7 @@ def test_a_killed_job_leaves_its_spikes_and_its_host_memory(python, records, dev
     """
     pages = int(python.run_code(code, status=-signal.SIGKILL, MEMWATCH=1).stdout.split()[-1])
     (process,) = processes(python)
-    assert (process["state"], process["rank"]) == ("killed", "0")
+    assert (process["state"], process["rank"]) == ("ended", "0")
     history = process["devices"][0]["history"]
     assert [
         s["peak_allocated_bytes"] // MiB for s in history if s["peak_allocated_bytes"] > 16 * MiB
@@ -72,7 +72,7 @@ def test_the_rings_keep_15_minutes_of_seconds_and_25_hours_of_minutes(python, re
 
 
 @pytest.mark.parametrize("version", [1, 2])
-def test_a_kill_for_host_memory_is_told_from_any_other(python, tmp_path, version):
+def test_an_end_short_of_host_memory_is_told_from_any_other(python, tmp_path, version):
     names = {
         1: ("memory.usage_in_bytes", "memory.limit_in_bytes", "total_"),
         2: ("memory.current", "memory.max", ""),
@@ -93,8 +93,8 @@ def test_a_kill_for_host_memory_is_told_from_any_other(python, tmp_path, version
         """
         python.run_code(code, status=-signal.SIGKILL)
     assert [(p["job_name"], p["state"]) for p in processes(python)] == [
-        ("full", "killed for host memory"),
-        ("cached", "killed"),
+        ("full", "ended short of host memory"),
+        ("cached", "ended"),
     ]
     assert "cgroup 980.00 MiB of 1000.00 MiB" in python.run("-m", "memwatch", "report").stdout
 

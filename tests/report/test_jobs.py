@@ -106,7 +106,7 @@ def test_of_too_many_the_worst_and_the_newest_are_shown_and_the_rest_are_counted
     found = surveyed(records, limit=8)
     shown = sorted(int(view.process.job_id) for view in found.processes)
     assert shown == [0, 1, 2, 55, 56, 57, 58, 59]
-    assert "Left out: 52 processes (52 killed)" in as_text(found)
+    assert "Left out: 52 processes (none in trouble)" in as_text(found)
     assert "Left out: 52 processes" in as_html(found)
     for keeps_limit, count in ((True, 8), (False, 60)):
         data = json.loads("".join(json_pieces(found, keeps_limit=keeps_limit)))

@@ -1,23 +1,14 @@
 """Ends that skip Python's exit handlers."""
 
 import json
-import signal
-import sys
+import re
 
 import pytest
 
-from memwatch._record import ending
+from memwatch._record import ending, history
 from memwatch._record.layout import BadRecordError
-
-START = """
-import os, sys, time, torch
-from pathlib import Path
-from memwatch._record.reader import read_folder
-kept = torch.empty(9)
-while not any(e.record.figures for e in read_folder(Path("records")).entries
-              if e.record.process.pid == os.getpid()):
-    time.sleep(0.05)
-"""
+from memwatch._report.survey import survey
+from tests.support import GPU0, write_ended
 
 
 def ends_in(python):
@@ -25,42 +16,50 @@ def ends_in(python):
     return sorted((p["state"], *filter(None, (p["ending"] or {}).values())) for p in processes)
 
 
-@pytest.mark.parametrize(
-    ("code", "status", "end"),
-    [
-        ("os.execvp('sh', ['sh', '-c', 'exit 4'])", 4, ("exited", "exec")),
-        ("os.fork() and os._exit(0)\nos.setsid()", 0, ("exited", "os._exit")),
-        ("class A: leave = os._exit\nA().leave(5)", 5, ("exited", "os._exit")),
-        ("import pickle; pickle.loads(pickle.dumps(os._exit))(6)", 6, ("exited", "os._exit")),
-        (
-            "try: os.execvp('no-such', ['x'])\nexcept FileNotFoundError: os.kill(os.getpid(), 9)",
-            -9,
-            ("killed",),
-        ),
-    ],
-    ids=["exec", "daemon", "attribute", "pickled", "failed_exec"],
-)
-def test_a_job_that_leaves_by_itself_is_not_called_killed(python, code, status, end):
-    assert python.run_code(START + code, status, MEMWATCH=1).stderr == ""
-    assert ends_in(python) == [end]
-
-
-def test_a_watched_parent_tells_sigterm_from_sigkill_and_no_handler_is_touched(python):
-    child = f"{START}import signal; print(signal.getsignal(15).name); time.sleep(99)"
-    code = f"""{START}import subprocess
-for number in (9, 15):
-    child = subprocess.Popen([{sys.executable!r}, "-c", {child!r}], stdout=subprocess.PIPE)
-    assert child.stdout.readline() == b"SIG_DFL\\n"
-    child.send_signal(number)
-    assert child.wait() == -number
+def test_a_process_whose_end_nobody_saw_is_only_said_to_have_ended(python):
+    code = """import os, torch, torch.distributed as distributed
+kept = torch.empty(9)
+for name, leave in {
+    "os._exit": lambda: os._exit(5),
+    "exec": lambda: os.execvp("true", ["true"]),
+    "signal": lambda: os.kill(os.getpid(), 9),
+}.items():
+    if os.fork() == 0:  # a rank gets a record of its own
+        distributed.init_process_group("gloo", f"file://{os.getcwd()}/{name}", None, 1, 0)
+        leave()
+    print(os.waitstatus_to_exitcode(os.wait()[1]))
 """
-    python.run_code(code, MEMWATCH=1)
-    assert ends_in(python) == [
-        ("exited",),
-        ("killed", "signal", "SIGKILL"),
-        ("killed", "signal", "SIGTERM"),
-    ]
-    assert f"Ended by {signal.SIGTERM.name} at" in python.run("-m", "memwatch", "report").stdout
+    assert python.run_code(code, MEMWATCH=1).stdout.split() == ["5", "0", "-9"]
+    assert ends_in(python) == [("ended",)] * 3 + [("exited",)]
+    text = python.run("-m", "memwatch", "report").stdout
+    assert text.count("Ended at") == 3
+    assert not re.search("kill|crash|abrupt", text)
+
+
+@pytest.mark.parametrize(
+    ("note", "is_short", "state", "text"),
+    [
+        (None, False, "ended", "Ended at"),
+        (None, True, "ended short of host memory", "with host memory nearly used up"),
+        (("signal", "SIGKILL"), True, "killed for host memory", "for lack of host memory"),
+        (("signal", "SIGKILL"), False, "killed", "Ended by SIGKILL"),
+        (("signal", "SIGTERM"), True, "killed", "Ended by SIGTERM"),
+        (("exec", None), True, "exited", "(exec)"),
+        (("os._exit", None), True, "exited", "through os._exit"),
+        (("a later release's", None), False, "ended", "Ended at"),
+    ],
+)
+def test_only_a_stored_signal_makes_an_end_a_kill(
+    records, monkeypatch, note, is_short, state, text
+):
+    path = write_ended(records, {GPU0: {"allocated_bytes": 512}})
+    if note:
+        path.with_suffix(ending.SUFFIX).write_bytes(ending.encode(ending.Ending(*note)))
+    sample = history.HostSample(1000, 1 << 40, 1 << 20, 99 if is_short else 10, 100)
+    monkeypatch.setattr(history, "decode_host", lambda *_, **__: [sample])
+    (view,) = survey([records], lambda _: []).processes
+    assert (view.state, view.has_crashed) == (state, note == ("signal", "SIGKILL"))
+    assert text in view.describe_state()
 
 
 def test_version_1_is_read_and_a_damaged_or_foreign_note_is_refused(tmp_path):

@@ -137,6 +137,29 @@ def test_each_worker_process_leaves_its_last_figures(python, records, tmp_path, 
     assert {entry.record.process.job_name for entry in entries} == {"workers.py"}
 
 
+def test_a_spawned_worker_on_the_cpu_has_a_record_while_it_works(python, records, tmp_path):
+    script = """
+        import glob, multiprocessing, os, torch
+        if "HOLD" in os.environ:
+            first_process_object = multiprocessing.current_process()
+        def work():
+            torch.empty(2 << 20, dtype=torch.uint8)
+            print(len(glob.glob("records/*.record")))
+        if __name__ == "__main__":
+            for method in ("forkserver", "spawn", "spawn"):
+                worker = multiprocessing.get_context(method).Process(target=work)
+                worker.start(), worker.join()
+                if method == "spawn":
+                    os.environ["HOLD"] = "1"
+    """
+    (tmp_path / "workers.py").write_text(textwrap.dedent(script))
+    assert python.run("workers.py", MEMWATCH=1).stdout.split()[:2] == ["2", "3"]
+    entries = read_folder(records).entries
+    assert [entry.record.has_exited for entry in entries] == [True] * 4
+    peaks = [figures_by_device(e).get("cpu", {}).get("peak_allocated_bytes") for e in entries]
+    assert peaks.count(2 * MiB) == 3
+
+
 def test_other_users_can_read_a_record_whatever_the_umask(python, records):
     python.run_code(f"import os; os.umask(0o077); {HOLD}", MEMWATCH=1)
     (path,) = records.glob("*.record")
