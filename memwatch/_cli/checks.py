@@ -6,7 +6,6 @@ import shutil
 import stat
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
@@ -220,13 +219,12 @@ def _hook(_: Settings) -> Finding:
 
 
 def _records(settings: Settings) -> Finding:
+    from memwatch._record.folder import check_writable
     from memwatch._record.reader import read_folder
 
     folder = settings.record_dir
-    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
     try:
-        with tempfile.TemporaryFile(dir=nearest, buffering=0) as probe:
-            probe.write(bytes(4096))
+        nearest = check_writable(folder)
         listing = read_folder(folder)
     except OSError as error:
         return Finding(

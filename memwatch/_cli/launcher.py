@@ -11,7 +11,11 @@ if sys.version_info < (3, 10):  # noqa: UP036
         python = shutil.which(f"python3.{minor}")
         # pyenv's shims are on PATH whether they work or not.
         if python and subprocess.call([python, "-c", ""], stderr=subprocess.DEVNULL) == 0:
-            os.execv(python, [python, *sys.argv])
+            # Not os.environ, to which Python adds LC_CTYPE in the C locale.
+            with open("/proc/self/environ", "rb") as file:
+                entries = [entry.partition(b"=") for entry in file.read().split(b"\0")]
+            environ = {name: value for name, _, value in entries if name}
+            os.execve(python, [python, *sys.argv], environ)
     sys.exit(
         f"memwatch needs Python 3.10 or newer. Put one on PATH, or run `PYTHON {sys.argv[0]}`."
     )

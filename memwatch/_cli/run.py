@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 
 from memwatch._bundle.layout import hook_folder
+from memwatch._cli.inheriting import inherited_environment
 from memwatch._cli.supervising import exit_like, run_to_its_end
 from memwatch._errors import describe, warn, write_stderr
 from memwatch._settings import RUN_VARIABLE, current_settings
@@ -38,7 +39,7 @@ def run(timeline: Path | None, page: Path | None, command: tuple[str, ...]) -> N
         raise click.BadParameter(f"{page.parent} is not a writable folder.", param_hint="--html")
     settings, run_id = current_settings(), os.urandom(6).hex()
     paths = filter(None, [str(hook_folder()), os.environ.get("PYTHONPATH")])
-    variables = {
+    variables: dict[str, str | Path | None] = {
         "MEMWATCH": "1",
         "PYTHONPATH": os.pathsep.join(paths),
         RUN_VARIABLE: run_id,
@@ -47,9 +48,10 @@ def run(timeline: Path | None, page: Path | None, command: tuple[str, ...]) -> N
         "MEMWATCH_REPORT_DIR": settings.report_dir,
         "MEMWATCH_TIMELINE": timeline and timeline.expanduser().absolute(),
     }
-    environ = {**os.environ, **{name: str(value) for name, value in variables.items() if value}}
+    environ = inherited_environment()
+    environ |= {name.encode(): os.fsencode(value) for name, value in variables.items() if value}
     try:
-        status = run_to_its_end(command, environ)
+        status = run_to_its_end(command, environ, page)
     except OSError as error:
         warn(printable(f"Cannot run {command[0]}: {error.strerror}."))
         exit_like(127 if isinstance(error, FileNotFoundError) else 126)  # as a shell does
@@ -73,20 +75,27 @@ def _note_signal(folder: Path, run_id: str, number: int) -> None:
     )
     for record in (entry.record for entry in children.entries if not entry.record.has_exited):
         path = folder / (record.process.process_uid + ending.SUFFIX)
-        with suppress(OSError), path.open("xb") as note:  # unless it has left its own, at an exec
+        with suppress(OSError), path.open("xb") as note:
             os.fchmod(note.fileno(), 0o644)
             note.write(ending.encode(ending.by_signal(number)))
 
 
 def _summarise(folders: list[Path], run_id: str, page: Path | None) -> None:
     from memwatch._host.nvml import Nvml
+    from memwatch._record.folder import check_writable
     from memwatch._report.finding import Selection
     from memwatch._report.page import write_page
     from memwatch._report.summary import summary_lines
     from memwatch._report.survey import survey
 
     found = survey(folders, Nvml(), selection=Selection(run_id=run_id))
-    write_stderr("".join(f"[memwatch] {line}\n" for line in summary_lines(found)))
+    lines = [*summary_lines(found)]
+    try:
+        check_writable(folders[0])
+    except OSError as error:
+        reason = printable(f"Cannot write records in {folders[0]} ({error.strerror})")
+        lines.append(f"{reason}, so some may be missing. Set MEMWATCH_DIR to a writable folder.")
+    write_stderr("".join(f"[memwatch] {line}\n" for line in lines))
     if page:
         write_page(found, page)
         write_stderr(printable(f"[memwatch] Wrote {page}") + "\n")

@@ -6,18 +6,24 @@ import signal
 import subprocess
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import NoReturn
 
-# Signals for job control and a terminal's size go to the whole process group.
-_PASSED_ON = (
-    signal.SIGHUP,
-    signal.SIGINT,
-    signal.SIGQUIT,
-    signal.SIGTERM,
-    signal.SIGUSR1,
-    signal.SIGUSR2,
-    signal.SIGALRM,
-)
+from memwatch._cli import inheriting
+
+# All that would end this process. Those for job control and a terminal's size go to the whole
+# process group.
+_PASSED_ON = signal.valid_signals() - {
+    signal.SIGKILL,
+    signal.SIGSTOP,
+    signal.SIGCHLD,
+    signal.SIGCONT,
+    signal.SIGTSTP,
+    signal.SIGTTIN,
+    signal.SIGTTOU,
+    signal.SIGURG,
+    signal.SIGWINCH,
+}
 _WITNESS_SECONDS = 0.2
 
 
@@ -26,36 +32,43 @@ def _start_witness() -> "subprocess.Popen[bytes]":
     jobs skip their checkpoint. This idle process dies of such a signal, which tells it from one
     that was sent to memwatch alone.
     """
-    return subprocess.Popen(["/bin/sh", "-c", "ulimit -c 0; read _"], stdin=subprocess.PIPE)
+    return subprocess.Popen(
+        ["/bin/sh", "-c", "ulimit -c 0; read _"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        preexec_fn=lambda: inheriting.set_signals(ignored=(), blocked=()),
+    )
 
 
-def run_to_its_end(command: Sequence[str], environ: Mapping[str, str]) -> int:
+def run_to_its_end(
+    command: Sequence[str], environ: Mapping[bytes, bytes], output: Path | None
+) -> int:
     """Its exit status, or the negated number of the signal that ended it.
 
-    The signals stay caught afterwards, so that a late one does not replace that status.
+    `output` is a file that this process will write afterwards, and may be such as /dev/stdout.
+    The signals stay blocked afterwards, so that a late one does not replace the status.
     """
-    arrived, wake = os.pipe2(os.O_CLOEXEC)
-    os.set_blocking(wake, False)
-    signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
-    # What is ignored, as under nohup, stays so for the command to inherit.
-    wanted = [number for number in _PASSED_ON if signal.getsignal(number) != signal.SIG_IGN]
-    for number in (*wanted, signal.SIGCHLD):
-        signal.signal(number, lambda *_: None)
+    ignored, awaited = inheriting.inherited_ignored_signals(), {*_PASSED_ON, signal.SIGCHLD}
+    # A blocked signal is queued even if it is ignored here. The command may have a handler for it.
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # or the kernel would discard the status
     witness = _start_witness()
-    job = subprocess.Popen(command, env=environ, close_fds=False)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [*wanted, signal.SIGCHLD])
-    while job.poll() is None:
-        if (received := os.read(arrived, 1)[0]) == signal.SIGCHLD:
+    pid = inheriting.start_command(command, environ, ignored, blocked)
+    inheriting.release_descriptors(but_for=output)
+    while (ended := os.waitpid(pid, os.WNOHANG))[0] == 0:
+        if (received := signal.sigwait(awaited)) == signal.SIGCHLD:
             continue
         try:
             witness.wait(_WITNESS_SECONDS)
         except subprocess.TimeoutExpired:
-            job.send_signal(received)
+            with suppress(PermissionError):  # the command has become another user
+                os.kill(pid, received)
         else:
             witness.communicate()
             witness = _start_witness()
     witness.communicate()
-    return job.returncode
+    return os.waitstatus_to_exitcode(ended[1])
 
 
 def exit_like(status: int) -> NoReturn:
@@ -64,5 +77,6 @@ def exit_like(status: int) -> NoReturn:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         with suppress(OSError):  # SIGKILL has no handler
             signal.signal(-status, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])
         signal.raise_signal(-status)  # which a container's first process survives
     raise SystemExit(128 - status if status < 0 else status)

@@ -32,6 +32,17 @@ def make_folder(folder: Path) -> None:
         folder.chmod(0o1777)  # like /tmp: every user may add a file, none may touch another's
 
 
+def check_writable(folder: Path) -> Path:
+    """Raises OSError if the folder is full or cannot be written. It leaves nothing behind.
+
+    Returns the folder that was tried, which is the nearest that exists.
+    """
+    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    with tempfile.TemporaryFile(dir=nearest) as probe:
+        probe.write(bytes(4096))
+    return nearest
+
+
 def create_record(
     folder: Path,
     process_uid: str,

@@ -16,8 +16,12 @@ _TROUBLES = 3  # of each kind
 def summary_lines(survey: Survey) -> Iterator[str]:
     # A launcher imports torch, but allocates nothing.
     users = [v for v in survey.everyone() if v.oom_count or any(d.peak_bytes for d in v.devices)]
+    if not survey.files:
+        yield "No process of this command left a record, so its memory use is not known."
+        return
     if not users:
-        yield "No process of this command was seen to allocate a tensor on a watched device."
+        records = plural(len(survey.files), "record")
+        yield f"This command left {records}, with no tensor on a watched device."
         return
     for job in [job for job in group_into_jobs(users) if len(job.processes) > 1][:_TROUBLES]:
         yield from describe_job(job, len(job.processes))
@@ -30,7 +34,7 @@ def summary_lines(survey: Survey) -> Iterator[str]:
     for view, device in [pair for pair in pairs if pair[1].leak_bytes_per_second][:_TROUBLES]:
         yield printable(f"{view.process.describe()}: {device.device.name} was leaking.")
         yield from device.grown._table("line", _LINES) if device.grown else ()
-    for view in [view for view in users if view.has_crashed or view.signal][:_TROUBLES]:
+    for view in [view for view in users if view.signal or view.lacked_host_memory][:_TROUBLES]:
         yield f"{view.process.describe()}: {view.describe_state()}"
     yield from _verdicts(users)
 

@@ -1,6 +1,8 @@
 """`memwatch run`."""
 
 import os
+import select
+import shlex
 import signal
 import sys
 import time
@@ -66,7 +68,7 @@ def test_the_command_keeps_its_options_streams_path_and_status(python):
     assert done.stderr.startswith("[memwatch] No process of this command")
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGPWR])
 @pytest.mark.parametrize("send", [os.kill, os.killpg])
 def test_a_signal_reaches_the_command_once(python, send, number):
     command = sys.executable, *RUN, sys.executable, "-c", COUNT_SIGNALS, int(number)
@@ -91,6 +93,8 @@ def test_it_dies_of_the_commands_signal_after_the_summary(python, number):
     [
         (["no-such-command"], 127, "Cannot run no-such-command: No such file"),
         (["/dev/null"], 126, "Permission denied"),
+        (["/dev/null/command"], 126, "Not a directory"),
+        ([""], 127, "No such file"),
         ([], 2, "Missing argument"),
         (["--html", "/dev/null/a.html", "true"], 2, "is not a writable folder"),
     ],
@@ -102,3 +106,66 @@ def test_a_bad_command_line_is_refused_as_a_shell_would(python, arguments, statu
 def test_a_summary_that_fails_leaves_the_status_alone(python):
     done = python.run(*RUN, "sh", "-c", "touch records; exit 5", status=5)
     assert len(warnings_in(done.stderr)) == 1
+
+
+def test_a_script_with_no_shebang_is_run_by_the_shell(python, tmp_path):
+    (tmp_path / "train").write_text('echo "$1"; exit 6')
+    (tmp_path / "train").chmod(0o755)
+    for command in ("./train", "train"):
+        done = python.run(*RUN, command, "a b", status=6, PATH=f"{tmp_path}:{os.environ['PATH']}")
+        assert done.stdout == "a b\n"
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "",
+        "trap '' PIPE;",
+        "trap '' XFSZ HUP;",
+        "env --ignore-signal=CHLD,INT --block-signal=USR1,TERM,CHLD",
+    ],
+)
+def test_the_command_inherits_ignored_and_blocked_signals(python, start):
+    show = "grep -E 'SigIgn|SigBlk' /proc/self/status"
+    script = f"{start} {show}; {start} {shlex.join([sys.executable, *RUN])} {show}; exit"
+    lines = python.run("--default-signal", "bash", "-c", script, executable="env").stdout.split()
+    assert lines[4:] == lines[:4]
+
+
+def test_a_parent_that_ignores_sigpipe_only_for_itself_does_not_pass_that_on(python):
+    assert signal.getsignal(signal.SIGPIPE) == signal.SIG_IGN  # as in every Python
+    python.run(*RUN, "sh", "-c", "kill -s PIPE $$", status=-signal.SIGPIPE)
+
+
+def test_an_ignored_signal_reaches_a_command_that_handles_it(python):
+    command = sys.executable, *RUN, sys.executable, "-c", COUNT_SIGNALS, int(signal.SIGINT)
+    job = python.start("--ignore-signal=INT", *command, executable="env")
+    job.stdout.readline()
+    job.send_signal(signal.SIGINT)
+    assert job.wait(20) == 41
+
+
+@pytest.mark.parametrize("locale", [[], ["LC_CTYPE=C"]])
+def test_the_environment_gains_only_memwatchs_variables(python, records, locale):
+    given = [f"MEMWATCH_DIR={records}", "BASH_FUNC_module%%=() { :; }", *locale]
+    done = python.run("-i", *given, sys.executable, *RUN, "/usr/bin/env", executable="env")
+    added = {line.partition("=")[0] for line in set(done.stdout.splitlines()) ^ set(given)}
+    assert added == {"MEMWATCH", "PYTHONPATH", "_MEMWATCH_RUN"}
+
+
+def test_the_command_has_the_same_descriptors_and_is_their_only_holder(python):
+    show = "ls /proc/self/fd <&- 7</dev/null"
+    run = shlex.join([sys.executable, *RUN])
+    lines = python.run("-c", f"{show} | xargs; {run} {show} | xargs", executable="sh").stdout
+    assert len(set(lines.splitlines())) == 1
+    job = python.start(*RUN, "sh", "-c", "exec >&-; read line")
+    assert select.select([job.stdout], [], [], 20)[0]
+    assert (job.stdout.read(), job.poll()) == ("", None)
+
+
+def test_a_folder_that_takes_no_record_is_named_as_the_reason(python, records):
+    command = f"ulimit -f 0; {shlex.join([sys.executable, *RUN])} true"
+    stderr = python.run("-c", command, executable="sh").stderr
+    assert "left a record, so its memory use is not known" in stderr
+    assert f"Cannot write records in {records} (File too large)" in stderr
+    assert "allocate" not in stderr
