@@ -18,6 +18,7 @@ from comparison import duration, median_with_interval
 
 import memwatch
 from memwatch._runtime import counting
+from memwatch._settings import PROFILE_MODES
 
 MODES = {"off": "off", "off again, as a control": "off", "sampled": "sampled", "exact": "exact"}
 
@@ -27,7 +28,7 @@ def measure(step: steps.Step, seconds: float) -> dict[str, list[float]]:
     generator, end = random.Random(0), time.monotonic() + seconds
     while time.monotonic() < end:
         for name in generator.sample(list(MODES), len(MODES)):
-            counting.library().profiling.start(MODES[name])
+            counting.library().start_profiling(PROFILE_MODES.index(MODES[name]))
             for _ in range(2):  # the first frees what the last mode had listed
                 began = time.perf_counter()
                 step()

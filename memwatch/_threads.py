@@ -2,6 +2,7 @@
 
 import _thread
 import errno
+import mmap
 import signal
 import threading
 import time
@@ -14,6 +15,7 @@ from typing import Any, TypeVar
 
 TIMEOUT_SECONDS = 5.0
 _IDLE_SECONDS = 0.02
+_THREAD_ROOM_BYTES = 12 << 20  # a stack of the usual size, and the thread's first allocations
 
 _Result = TypeVar("_Result")
 
@@ -23,12 +25,26 @@ BuiltinImporter.exec_module(_native)
 native_lock: Callable[[], _thread.LockType] = _native.allocate_lock
 
 
+def has_address_space(size_bytes: int) -> bool:
+    """Whether the process could map so much more memory. None of it is touched."""
+    try:
+        mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE).close()
+    except OSError as error:
+        if error.errno not in (errno.ENOMEM, errno.EAGAIN):  # raised by a signal handler
+            raise
+        return False
+    return True
+
+
 def start_hidden_thread(work: Callable[[], object]) -> Callable[[float], bool]:
     """Returns a function that waits so many seconds for the work, and says whether it is done.
 
     The thread is not in threading.enumerate(), all of which some jobs join. It takes no signal,
     since the job may have blocked one in order to finish a checkpoint.
     """
+    # A thread that gets its stack and then no more memory dies noisily, or aborts the process.
+    if not has_address_space(_THREAD_ROOM_BYTES):
+        raise RuntimeError("can't start new thread")
     running = native_lock()
     running.acquire()
     is_done = False

@@ -35,10 +35,14 @@ def host_glibc() -> tuple[int, int]:
 
 
 def figures_header() -> str:
-    text = "#pragma once\n#include <cstdint>\nnamespace memwatch {\n"
+    text = "#pragma once\n#include <array>\n#include <cstdint>\nnamespace memwatch {\n"
     text += f"constexpr int64_t kUnknown = {UNKNOWN};\n"
     for struct, statistics in (("Figures", SNAPSHOT_STATISTICS), ("Details", DETAIL_STATISTICS)):
         members = "".join(f"  int64_t {statistic.name} = kUnknown;\n" for statistic in statistics)
+        names = ", ".join(f'"{statistic.name}"' for statistic in statistics)
+        values = ", ".join(statistic.name for statistic in statistics)
+        members += f"  static constexpr const char* kNames[] = {{{names}}};\n"
+        members += f"  auto values() const {{ return std::array{{{values}}}; }}\n"
         text += f"struct {struct} {{\n{members}}};\n"
     return text + "}\n"
 

@@ -112,9 +112,7 @@ class Findings(NamedTuple):
 def module_that_allocated(block: Held) -> str | None:
     if counting.tracing is None:
         return None
-    account = counting.library().inspecting.account_of_block(
-        devices.number_of(block.device), block.address
-    )
+    account = counting.library().account_of_block(devices.number_of(block.device), block.address)
     return "{} ({})".format(*counting.tracing.account_name(account)) if account else None
 
 
@@ -196,7 +194,7 @@ def _held(storage: Storage, paths: dict[int, Path], inventory: Inventory) -> Hel
     # A view of a part would give a shape that does not explain the size.
     form = next((each for each in (owner, *storage.owners) if each.is_whole), owner)
     if profiling.mode != "off":
-        origin = counting.library().profiling.origin_of_block(
+        origin = counting.library().origin_of_block(
             devices.number_of(storage.device), storage.address
         )
     return Held(

@@ -16,7 +16,7 @@ from torch.autograd.function import FunctionCtx
 from memwatch._errors import MemwatchError
 from memwatch._runtime import counting
 from memwatch._shim.interface import torch_release
-from memwatch._shim.nodes import NodeReader
+from memwatch._shim.library import Library
 
 # torch 2.9 gives what a node has saved only by unpacking it, which may run the job's own hooks.
 CAN_READ_SAVED = hasattr(torch._C._autograd.SavedTensor, "data")
@@ -55,32 +55,35 @@ class Nodes:
 
 
 class _ShimNodes(Nodes):
-    def __init__(self, reader: NodeReader) -> None:
-        self._reader = reader
+    """A node is an address, which stays valid for as long as this object lives."""
+
+    def __init__(self, shim: Library) -> None:
+        self._shim = shim
+        self._keep_alive: list[object] = []
 
     def of(self, tensor: torch.Tensor) -> Any:
-        return self._reader.node_of(_TENSOR._cdata.__get__(tensor))
+        return self._shim.node_of(_TENSOR._cdata.__get__(tensor), self._keep_alive)
 
     def kind(self, node: Any) -> type:
-        name = self._reader.mangled_class(node).decode()
-        return type(self._reader.context(node)) if name == _PYTHON_NODE else _built_in_kind(name)
+        name = self._shim.node_class(node)
+        return type(self._shim.node_context(node)) if name == _PYTHON_NODE else _built_in_kind(name)
 
     def sequence_nr(self, node: Any) -> int:
-        return self._reader.sequence_nr(node)
+        return int(self._shim.node_number(node))
 
     def children(self, node: Any) -> list[Any]:
-        return self._reader.children(node)
+        return list(self._shim.node_children(node))
 
     def _attribute(self, node: Any, name: str) -> Any:
         if issubclass(kind := self.kind(node), FunctionCtx):
-            return getattr(self._reader.context(node), name)
-        return self._reader.attribute(node, kind, name)
+            return getattr(self._shim.node_context(node), name)
+        return self._shim.node_attribute(node, kind, name)
 
 
 def safe_node_reader() -> Nodes | None:
     """For one search. It may build the shim."""
     try:
-        return Nodes() if torch_release() < 213 else _ShimNodes(counting.library().node_reader())
+        return Nodes() if torch_release() < 213 else _ShimNodes(counting.library())
     except MemwatchError:
         return None
 

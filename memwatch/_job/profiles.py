@@ -29,6 +29,5 @@ def profile(device: DeviceLike = None, *, at: Literal["now", "peak"] = "now") ->
     shim = counting.start(devices.kind_of(number))
     if shim.read_snapshot(number)[0] == UNKNOWN:
         raise counting.allocator_replaced_error()
-    if not (data := shim.profiling.read(number, at == "peak")):
-        raise MemoryError("The host has too little memory to read a profile.")
+    data = shim.read_profile(number, at == "peak")
     return Profile._of(stored.decode(data)[0])

@@ -17,7 +17,7 @@ from memwatch._runtime.dynamo import (
     never_compiled,
     skip_frame,
 )
-from memwatch._shim.calling import Figures
+from memwatch._shim.library import Figures
 from memwatch._sizes import format_size
 
 _ALLOCATED = SNAPSHOT_NAMES.index("allocated_bytes")
@@ -34,22 +34,22 @@ class _Run:
         self._number = devices.number_of(device)
         shim = counting.start(devices.kind_of(self._number))
         self._window, figures = shim.open_window(self._number)
-        self._entry_bytes = figures[_ALLOCATED]
+        self._entry_bytes: int = figures[_ALLOCATED]
         self.final: Figures | None = None
         tracing = counting.tracing
-        self._span = tracing.open_scope(tracing.label(name, is_scope=True)) if tracing else 0
-        if shim.read(self._number, self._window)[_ALLOCATED] == UNKNOWN:
+        self._span = tracing.open_scope(tracing.scope_label(name)) if tracing else 0
+        if shim.read_window(self._number, self._window)[_ALLOCATED] == UNKNOWN:
             self.end()
             raise counting.allocator_replaced_error()
 
     @never_compiled
     def end(self) -> None:
         if self._span:
-            counting.library().tracing.close_scope(self._span)
+            counting.library().close_scope(self._span)
         self.final = counting.library().close_window(self._number, self._window)
 
     def figure(self, statistic: int, *, above_entry: bool) -> int:
-        figures = self.final or counting.library().read(self._number, self._window)
+        figures = self.final or counting.library().read_window(self._number, self._window)
         if figures[statistic] == UNKNOWN and self.final:  # it ended as another thread was reading
             figures = self.final
         if figures[statistic] == UNKNOWN:

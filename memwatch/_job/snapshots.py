@@ -14,7 +14,7 @@ from memwatch._runtime import counting, devices
 from memwatch._runtime.devices import DeviceLike
 from memwatch._runtime.dynamo import breaks_the_graph, never_compiled
 from memwatch._settings import torch_env_disables_caching
-from memwatch._shim.library import CPU, MAX_CUDA_DEVICES, SNAPSHOT_WINDOW, Library
+from memwatch._shim.library import CPU, MAX_CUDA_DEVICES, Library
 from memwatch._sizes import format_size
 from memwatch._text import html_table
 
@@ -142,8 +142,8 @@ def snapshot(device: DeviceLike = None) -> Snapshot:
     result = object.__new__(Snapshot)
     values = result.__dict__
     shim, values["device"] = _counted[number]
-    if shim.tracing.is_charging:
-        figures, parts = shim.tracing.read_balances(number, SNAPSHOT_WINDOW)
+    if counting.is_charging:
+        figures, parts = shim.read_balances(number)
         values["modules"] = _largest_first(parts)
     else:
         figures = shim.read_snapshot(number)

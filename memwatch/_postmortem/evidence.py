@@ -10,7 +10,7 @@ from memwatch._holders.finding import Held
 from memwatch._holders.roots import Path
 from memwatch._postmortem.stack import RunningCode
 from memwatch._record.profile import Frame, Site
-from memwatch._shim.inspecting import Age, Gap
+from memwatch._shim.library import Age, Gap
 
 # The parts of a GPU, besides the roles that tensors have.
 OTHER_TENSORS, TENSORS, POOLS, CACHE = "other tensors", "tensors", "graph pools", "cache"

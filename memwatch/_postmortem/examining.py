@@ -24,7 +24,7 @@ from memwatch._record.oom import Holding, OomReport
 from memwatch._record.reader import read_history
 from memwatch._record.trend import leak_rate, seconds_of
 from memwatch._runtime import counting, libraries, profiling
-from memwatch._shim.inspecting import OomFacts
+from memwatch._shim.library import OomFacts
 from memwatch._text import printable
 from memwatch._threads import call_with_timeout
 
@@ -53,7 +53,7 @@ def examine(
     facts: OomFacts, scene: Scene, process: Process, device: Device, record_dir: Path
 ) -> OomReport | None:
     """None if a library's error turns out not to be for lack of memory."""
-    figures, shim = facts.figures, counting.library().inspecting
+    figures, shim = facts.figures, counting.library()
     capacity_bytes, is_used = device.capacity_bytes or 0, figures["reserved_bytes"] > 0
     sharing, pools = Sharing(None, {}, {}, None), dict[str, int]()
     if scene.is_unchanged:

@@ -20,7 +20,7 @@ from memwatch._record.layout import Device, Process
 from memwatch._runtime import counting
 from memwatch._runtime.collector import collection_paused
 from memwatch._settings import Settings
-from memwatch._shim.inspecting import Inspecting, OomFacts
+from memwatch._shim.library import Library, OomFacts
 from memwatch._sizes import format_size
 from memwatch._text import printable
 from memwatch._threads import TIMEOUT_SECONDS, call_with_timeout, is_idle, native_lock
@@ -33,7 +33,7 @@ _DISK_SECONDS = 2
 
 
 class Reporter:
-    def __init__(self, shim: Inspecting, settings: Settings, on_report: Callable[[], None]) -> None:
+    def __init__(self, shim: Library, settings: Settings, on_report: Callable[[], None]) -> None:
         self._shim, self._settings, self._on_report = shim, settings, on_report
         self._saved: list[str] = []
         self._report_lock = native_lock()
@@ -52,9 +52,9 @@ class Reporter:
         error, traceback = getattr(sys, "last_value", None), getattr(sys, "last_traceback", None)
         was_fatal = isinstance(error, torch.OutOfMemoryError)
         if not was_fatal and (failure := failure_in(error)):
-            if facts := self._shim.take_oom(as_now_on=self._gpu_in_use()):
+            if facts := self._shim.read_foreign_oom(self._gpu_in_use()):
                 self._report(facts, traceback, [], lambda: True, failure)
-        elif facts := self._shim.take_oom():
+        elif facts := self._shim.take_unreported_oom():
             is_recent = time.time() - facts.unix_ns / 1e9 < _RECENT_SECONDS
             if was_fatal or (is_recent and not facts.is_likely_retried):
                 self._report(facts, traceback if was_fatal else None, [], lambda: was_fatal)
@@ -65,7 +65,7 @@ class Reporter:
         return max(self._gpus, key=lambda gpu: (read(gpu)[1], gpu == current))
 
     def _report_now(self) -> None:
-        if facts := self._shim.take_oom(being_reported=True):
+        if facts := self._shim.take_reported_oom():
             frames = sys._current_frames()
             # Autograd's threads have no frames, and work for a thread that waits for them.
             callers = [n for n, f in frames.items() if f.f_code.co_name == "_engine_run_backward"]
@@ -149,7 +149,7 @@ def _store(place: Path, name: str, data: bytes, stale: str | None) -> None:
     if stale:
         with suppress(OSError):
             (place / stale).unlink()
-    folder.write_atomically(place / name, data, counting.library().files.create)
+    folder.write_atomically(place / name, data, counting.library().create_file)
 
 
 def _print_lines(lines: list[str]) -> None:

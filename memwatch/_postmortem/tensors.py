@@ -8,7 +8,7 @@ from memwatch._holders.finding import UNKNOWN_PATH, Held
 from memwatch._holders.tensors import GRAPH
 from memwatch._postmortem.evidence import Pile, SiteUse
 from memwatch._record import profile
-from memwatch._shim.inspecting import Age
+from memwatch._shim.library import Age
 
 _CYCLES_TRIED = 3
 

@@ -12,8 +12,7 @@ import torch
 
 from memwatch._pytest.baseline import Environment, Peak, Peaks, largest
 from memwatch._runtime import counting, devices
-from memwatch._shim.inspecting import Block
-from memwatch._shim.library import CPU
+from memwatch._shim.library import CPU, Block
 from memwatch._text import plural, printable
 
 _MAX_CODE_LENGTH = 60
@@ -36,7 +35,7 @@ def environment_of(numbers: Iterable[int]) -> Environment:
 
 def read_peaks(numbers: list[int]) -> tuple[Peaks, dict[str, str]]:
     """Also gives each line's name with its present number. Call it before tracking stops."""
-    shim, peaks, places = counting.library().inspecting, {}, {}
+    shim, peaks, places = counting.library(), {}, {}
 
     def by_line(blocks: list[Block], peak_bytes: int) -> dict[str, int] | None:
         by_site, lines = Counter[int](), Counter[str]()
@@ -52,18 +51,18 @@ def read_peaks(numbers: list[int]) -> tuple[Peaks, dict[str, str]]:
     for number in numbers:
         if (peak_bytes := shim.tracked_peak(number)) > 0:
             kept = by_line(shim.tracked_blocks(number), peak_bytes)
-            lines = by_line(shim.tracked_blocks(number, at_peak=True), peak_bytes)
+            lines = by_line(shim.tracked_blocks_at_peak(number), peak_bytes)
             peaks[devices.name_of(number)] = Peak(peak_bytes, lines, kept)
     return peaks, places
 
 
 def _names_of(site: int) -> tuple[str, str]:
     """Without its line number, and with it."""
-    phase, line, function, file = counting.library().profiling.place_of(site)
+    phase, line, function, file = counting.library().place_of(site)
     if not file:
         name = "a backward pass" if phase == "backward" else function or "no Python code"
         return name, name
-    code = " ".join(linecache.getline(file, int(line)).split())[:_MAX_CODE_LENGTH]
+    code = " ".join(linecache.getline(file, line).split())[:_MAX_CODE_LENGTH]
     start = "the backward of " * (phase == "backward") + os.path.basename(file)
     end = f" in {function.rpartition('.')[2]}" + f": {code}" * bool(code)
     return printable(start + end), printable(f"{start}:{line}{end}")

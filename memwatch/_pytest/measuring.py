@@ -19,8 +19,7 @@ from memwatch._pytest.markers import Rule
 from memwatch._record.statistics import UNKNOWN
 from memwatch._runtime import counting, devices, profiling
 from memwatch._settings import current_settings
-from memwatch._shim.inspecting import Block
-from memwatch._shim.library import CPU
+from memwatch._shim.library import CPU, Block
 from memwatch._sizes import format_size
 from memwatch._text import plural, printable
 
@@ -55,7 +54,7 @@ class Measurement:
         self._rules = [(rule, device_numbers(rule.device)) for rule in rules]
         named = {n for _, own in self._rules for n in own}
         self._numbers = sorted(named.union(self._judged) or device_numbers(None))
-        self._shim = counting.library().inspecting
+        self._shim = counting.library()
         self.warmup = max((rule.warmup for rule in rules), default=0)
         self.peaks: dict[str, int] = {}
         self.leaks: dict[str, int] = {}
@@ -81,7 +80,7 @@ class Measurement:
                 for name in ("last_type", "last_value", "last_traceback", "last_exc"):
                     vars(sys).pop(name, None)  # an earlier failure's, which pytest is about to drop
                 gc.collect()  # freed in the test, older garbage would hide some of its peak
-            self._shim.settle_trackers(restart_peaks=True)
+            self._shim.restart_tracked_peaks()
             with noting_mapped_files(self.mapped_files) if CPU in self._numbers else nullcontext():
                 yield
         finally:
@@ -127,7 +126,7 @@ class Measurement:
             f"memwatch_limit: the peak on {device} was {format_size(self.peaks[device])} above the "
             f"start, which is {format_size(over)} over the limit of "
             f"{format_size(rule.allowed_bytes)}. At the peak:",
-            self._holders(device, self._shim.tracked_blocks(number, at_peak=True)),
+            self._holders(device, self._shim.tracked_blocks_at_peak(number)),
         )
 
     def _check_leaks(self, allowed_bytes: int, number: int, before: list[Block]) -> str | None:

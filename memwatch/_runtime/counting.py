@@ -7,14 +7,15 @@ from memwatch._errors import MemwatchError, describe
 from memwatch._settings import current_settings
 from memwatch._shim.library import Library, load_library
 from memwatch._shim.sources import torch_has_cuda, torch_is_for_rocm
-from memwatch._shim.tracing import Tracing
 
 # A failure is kept as its message: an exception would keep frames alive, and their tensors.
 _library: Library | str | None = None
 _outcomes: dict[str, Library | str] = {}
 lock = threading.RLock()
 # Set once torch has been instrumented for spans.
-tracing: Tracing | None = None
+tracing: Library | None = None
+# Whether each new block is attributed to the module and phase that allocate it.
+is_charging = False
 
 
 def _renew_lock() -> None:
@@ -62,8 +63,8 @@ def _attempt(kind: str) -> Library | str:
             shim.count_cuda()
         else:
             shim.count_cpu()
-    except MemwatchError as error:
-        return str(error)
+    except Exception as error:
+        return describe(error)
     return shim
 
 

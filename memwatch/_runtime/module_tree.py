@@ -14,7 +14,7 @@ from torch.compiler import is_dynamo_compiling
 
 from memwatch._runtime.dynamo import never_compiled, skip_frame
 from memwatch._runtime.objects import live_instances, own_attributes, when_freed
-from memwatch._shim.profiling import Profiling
+from memwatch._shim.library import Library
 
 # Where a wrapper keeps the module that it stands for. These are left out of paths.
 _WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
@@ -42,7 +42,7 @@ def children_of(module: nn.Module) -> list[tuple[str, nn.Module]]:
     ]
 
 
-def follow_modules(shim: Profiling) -> None:
+def follow_modules(shim: Library) -> None:
     """Tells the shim of modules as they are put together, so that calling one costs nothing."""
     watchers: dict[int, weakref.ref[nn.Module]] = {}
     set_state = nn.Module.__setstate__
@@ -58,7 +58,7 @@ def follow_modules(shim: Profiling) -> None:
                 forget = functools.partial(shim.forget_module, key)
                 watchers[key] = when_freed(module, forget, functools.partial(watchers.pop, key, 0))
         shown = "" if wraps(parent, name) else name[:200]
-        shim.add_module(id(parent), id(child), shown.encode(errors="replace"))
+        shim.add_module(id(parent), id(child), shown)
 
     @never_compiled
     def add_parameter(_module: nn.Module, _name: str, parameter: nn.Parameter | None) -> None:

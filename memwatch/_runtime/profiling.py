@@ -11,7 +11,8 @@ from torch import nn
 
 from memwatch._runtime import counting
 from memwatch._runtime.module_tree import follow_modules
-from memwatch._shim.profiling import Owners
+from memwatch._settings import PROFILE_MODES
+from memwatch._shim.frame_layout import checked_layout
 from memwatch._shim.sources import TORCH_DIR
 
 # What these allocate is kept for the next call of the compiled code, whichever test makes it.
@@ -32,17 +33,17 @@ def start(wanted: str) -> None:
     with counting.lock:
         if mode == "off":
             start_walking()
-            counting.library().profiling.start(wanted)
+            counting.library().start_profiling(PROFILE_MODES.index(wanted))
             mode = wanted
 
 
 def start_walking() -> None:
     """Gives names to whatever sites are asked for. Safe to repeat, and raises like start()."""
     global _is_walking
-    shim = counting.library().profiling
+    shim = counting.library()
     with counting.lock:
         if not _is_walking:
-            shim.start_walking(_owners())
+            shim.start_walking(checked_layout(shim.describe_frames), *_owners())
             _is_walking = True
             atexit.register(shim.stop_walking)
             update_landmarks()
@@ -54,12 +55,12 @@ def update_landmarks() -> None:
     if _is_walking:
         calls = nn.Module.__call__, vars(nn.Module).get("_wrapped_call_impl")
         backward = getattr(torch.autograd.graph, "_engine_run_backward", None)
-        counting.library().profiling.set_landmarks(map(_code_of, calls), _code_of(backward))
+        counting.library().set_landmarks(*map(_code_of, calls), _code_of(backward))
 
 
 def describe_site(site: int) -> str | None:
     """Such as "train.py:88 in main", with a path from the working folder if it is beneath it."""
-    phase, line, function, file = counting.library().profiling.place_of(site)
+    phase, line, function, file = counting.library().place_of(site)
     if not file:
         return "a backward pass" if phase == "backward" else function or None
     with suppress(FileNotFoundError):  # the job has deleted the folder that it is in
@@ -76,10 +77,9 @@ def _code_of(function: object) -> CodeType | None:
     return None
 
 
-def _owners() -> Owners:
+def _owners() -> tuple[list[str], list[str], list[str]]:
+    """The starts of the user's, libraries' and compilers' paths. The longest start decides."""
     standard, own = sysconfig.get_path("stdlib"), os.path.dirname(os.path.dirname(__file__))
-    return Owners(
-        user=[f"{standard}/site-packages/", f"{standard}/dist-packages/", f"{own}/_cli/"],
-        library=[f"{standard}/", f"{TORCH_DIR}/", f"{own}/", "<frozen", "<eval_with_key"],
-        compiler=[str(TORCH_DIR / name) for name in _COMPILERS],
-    )
+    user = [f"{standard}/site-packages/", f"{standard}/dist-packages/", f"{own}/_cli/"]
+    library = [f"{standard}/", f"{TORCH_DIR}/", f"{own}/", "<frozen", "<eval_with_key"]
+    return user, library, [str(TORCH_DIR / name) for name in _COMPILERS]

@@ -4,7 +4,6 @@ import sys
 import threading
 import time
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from memwatch._errors import describe, warn
@@ -25,11 +24,11 @@ class Answerer:
     def __init__(self, shim: Library, record_dir: Path, process_uid: str) -> None:
         self._shim, self._path = shim, record_dir / (process_uid + holders.SUFFIX)
         self._searching = native_lock()
-        shim.profiling.set_answerer(self._answer)
+        shim.set_answerer(self._answer)
 
     def finish(self) -> None:
         """A search must not be inside torch when Python shuts down."""
-        self._shim.profiling.set_answerer(None)
+        self._shim.set_answerer(None)
         self._searching.acquire(timeout=TIMEOUT_SECONDS)
 
     def _answer(self) -> None:
@@ -43,10 +42,10 @@ class Answerer:
                 time.time_ns(), {}, False, False, describe(error)[:MAX_TEXT_LENGTH]
             )
         finally:
-            self._shim.profiling.pause_allocations(0)
+            self._shim.pause_allocations(0)
             self._searching.release()
         try:
-            create = partial(self._shim.files.create, mode=0o600)
+            create = self._shim.create_owner_only_file
             folder.write_atomically(self._path, holders.encode(answer), create)
         except OSError as error:
             warn(f"Cannot answer `memwatch holders` in {self._path} ({error.strerror}).")
@@ -55,7 +54,7 @@ class Answerer:
         """The search keeps tensors alive, so the job's allocations wait for it."""
         from memwatch._holders.finding import find
 
-        shim, began = self._shim.profiling, time.monotonic()
+        shim, began = self._shim, time.monotonic()
         shim.pause_allocations(int(_PAUSE_SECONDS * 1e9))
         while not (paused := [*filter(shim.is_paused, sys._current_frames())]):
             if time.monotonic() > began + _STOP_SECONDS:

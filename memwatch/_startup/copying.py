@@ -2,13 +2,12 @@
 
 import time
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 from memwatch._errors import warn
 from memwatch._record import folder, profile
 from memwatch._record.layout import BadRecordError, as_copy
-from memwatch._shim.files import Files
+from memwatch._shim.library import Library
 from memwatch._threads import TIMEOUT_SECONDS, native_lock, start_hidden_thread
 
 EVERY_SECONDS = 60
@@ -17,8 +16,8 @@ EVERY_SECONDS = 60
 class Copier:
     """On a thread, since the folder may be on a network that is slow or gone."""
 
-    def __init__(self, files: Files, record: Path, report_dir: Path) -> None:
-        self._files, self._record, self._report_dir = files, record, report_dir
+    def __init__(self, shim: Library, record: Path, report_dir: Path) -> None:
+        self._shim, self._record, self._report_dir = shim, record, report_dir
         self._is_due = native_lock()  # unlocked while a copy is due
         self._is_due.acquire()
         self._is_last = False
@@ -53,15 +52,15 @@ class Copier:
             return  # the copy would replace the record
         copy = self._report_dir / self._record.name
         with suppress(FileNotFoundError):
-            data = self._files.read(self._record.with_suffix(profile.SUFFIX))
-            create = partial(self._files.create, mode=0o600)
+            data = self._shim.read_file(self._record.with_suffix(profile.SUFFIX))
+            create = self._shim.create_owner_only_file
             folder.write_atomically(copy.with_suffix(profile.SUFFIX), data, create)
         for _ in range(5):
             try:
-                data = as_copy(self._files.read(self._record))
+                data = as_copy(self._shim.read_file(self._record))
             except FileNotFoundError:  # the shim has warned of that already
                 return
             except BadRecordError:  # it was being written
                 time.sleep(0.005)
             else:
-                return folder.write_atomically(copy, data, self._files.create)
+                return folder.write_atomically(copy, data, self._shim.create_file)

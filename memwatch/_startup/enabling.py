@@ -20,7 +20,11 @@ def enable() -> bool:
     global _enabled
     with counting.lock:
         if _enabled is None:
-            _enabled = _enable()
+            try:
+                _enabled = _enable()
+            except Exception as error:
+                warn_unwatched(error)
+                _enabled = False
         return _enabled
 
 
@@ -54,11 +58,12 @@ def _start_spans(settings: Settings) -> None:
         from memwatch._timeline.closures import instrument_closures
         from memwatch._timeline.instrumenting import instrument_spans
 
-        tracing = instrument_spans()
+        shim = instrument_spans()
         if settings.charges_modules:
-            tracing.start_charging()
-            instrument_closures(tracing)
+            shim.start_charging()
+            counting.is_charging = True
+            instrument_closures(shim)
         if settings.nvtx:
-            tracing.start_nvtx()
+            shim.start_nvtx()
     except Exception as error:
         warn(f"{describe(error)} The job runs on without that.")

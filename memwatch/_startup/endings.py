@@ -23,7 +23,7 @@ from memwatch._record.ending import Ending
 from memwatch._record.layout import Process
 from memwatch._record.reader import read_folder
 from memwatch._settings import Settings
-from memwatch._shim.files import Files
+from memwatch._shim.library import Library
 from memwatch._threads import TIMEOUT_SECONDS, call_with_timeout
 
 _LEAVING_SECONDS = 1  # os._exit is how a watchdog ends a job whose disk hangs
@@ -53,7 +53,7 @@ class _OsFunction:
 
 class EndingNotes:
     def __init__(
-        self, files: Files, settings: Settings, own_process: Callable[[], Process | None]
+        self, files: Library, settings: Settings, own_process: Callable[[], Process | None]
     ) -> None:
         self._files, self._settings, self._own_process = files, settings, own_process
         self._deaths = deque[_Death](maxlen=_MAX_DEATHS)
@@ -139,7 +139,7 @@ class EndingNotes:
                 folder.write_atomically(path, ending.encode(how), self._create)
 
     def _create(self, path: Path, data: bytes) -> None:
-        self._files.create(path, data)
+        self._files.create_file(path, data)
         path.chmod(0o644)  # like the record, whatever the umask
 
     def _withdraw(self, process_uid: str) -> None:

@@ -43,7 +43,9 @@ class Listener:
             if os.environ.get("MASTER_PORT", "").strip() == str(self._port):
                 raise MemwatchError("Its port is MASTER_PORT, which torch.distributed needs.")
             name = call_with_timeout(self._socket_name)
-            environ = {k: v for k, v in os.environ.items() if not k.startswith(_NOT_INHERITED)}
+            environ = [
+                f"{k}={v}" for k, v in os.environ.items() if not k.startswith(_NOT_INHERITED)
+            ]
             self._shim.listen(name, self._command(name), environ, has_record)
         except (OSError, MemwatchError) as error:
             reraise_if_from_job(error)

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from memwatch._errors import MemwatchError, warn
+from memwatch._errors import describe, warn
+from memwatch._runtime.objects import when_freed
 from memwatch._settings import Settings
 from memwatch._shim.library import Library
 
@@ -17,8 +18,8 @@ def manage_cuda(shim: Library, settings: Settings) -> None:
     inductor_is_loaded = "torch._inductor.cudagraph_trees" in sys.modules
     try:
         shim.manage_cuda(settings.no_caching, settings.release_pools, inductor_is_loaded)
-    except MemwatchError as cause:
-        warn(str(cause))
+    except Exception as error:
+        warn(describe(error))
         return
     _wrap_graph_methods(shim)
     atexit.register(shim.stop_releasing_pools)  # the driver is about to take everything back
@@ -34,8 +35,7 @@ def _wrap_graph_methods(shim: Library) -> None:
 
     @functools.wraps(capture_end)
     def ending(self: torch.cuda.CUDAGraph, *args: Any, **kwargs: Any) -> None:
-        # The callback must run no Python code, or it could swallow a signal handler's exception.
-        watchers[id(self)] = weakref.ref(self, functools.partial(shim.graph_is_going, id(self)))
+        watchers[id(self)] = when_freed(self, functools.partial(shim.graph_is_going, id(self)))
         shim.capture_is_ending(id(self))
         try:
             return capture_end(self, *args, **kwargs)
@@ -45,7 +45,7 @@ def _wrap_graph_methods(shim: Library) -> None:
 
     @functools.wraps(reset)
     def resetting(self: torch.cuda.CUDAGraph, *args: Any, **kwargs: Any) -> None:
-        shim.graph_is_going(id(self), None)
+        shim.graph_is_going(id(self))
         return reset(self, *args, **kwargs)
 
     torch.cuda.CUDAGraph.capture_end = ending  # type: ignore[method-assign]

@@ -26,4 +26,4 @@ class LibraryPoller:
             for gpu in self._gpus:
                 if self._shim.read_snapshot(gpu)[1] > 0:
                     for name, size_bytes in library_bytes(gpu).items():
-                        self._shim.profiling.set_library_bytes(gpu, name.encode(), size_bytes)
+                        self._shim.set_library_bytes(gpu, name, size_bytes)

@@ -19,7 +19,7 @@ from memwatch._record.statistics import UNKNOWN
 from memwatch._runtime import counting, devices, profiling
 from memwatch._runtime.identity import describe_process, find_rendezvous
 from memwatch._settings import Settings
-from memwatch._shim.library import CPU, Library, ProfilePlace
+from memwatch._shim.library import CPU, Library
 from memwatch._startup import roles
 from memwatch._startup.answering import Answerer
 from memwatch._startup.copying import Copier
@@ -56,7 +56,7 @@ class Recorder:
 
     def start(self) -> None:
         atexit.register(self._close)
-        EndingNotes(self._shim.files, self._settings, self._open_process).start()
+        EndingNotes(self._shim, self._settings, self._open_process).start()
         if self._settings.timeline_dir and counting.tracing:
             from memwatch._timeline.files import ProcessTimeline
 
@@ -126,9 +126,7 @@ class Recorder:
         if self._timeline:
             self._timeline.open(process)
         if gpus := {number: device for number, device in listed.items() if number != CPU}:
-            self._reporter = self._reporter or Reporter(
-                self._shim.inspecting, self._settings, self._copy_soon
-            )
+            self._reporter = self._reporter or Reporter(self._shim, self._settings, self._copy_soon)
             self._reporter.start(process, gpus)
             self._shim.start_sampling_cuda()
             if profiling.mode != "off" and not self._poller:
@@ -146,20 +144,20 @@ class Recorder:
             beside = self._settings.record_dir / (process.process_uid + profile.SUFFIX)
             # Stacks show source paths. But an exporter that serves them may be another user.
             mode = 0o644 if self._settings.pprof else 0o600
-            place = ProfilePlace(beside, folder.temporary_for(beside), mode)
+            place = beside, folder.temporary_for(beside), mode
             path = folder.create_record(
                 self._settings.record_dir,
                 process.process_uid,
                 head,
                 fill=lambda descriptor: self._shim.publish_once(
-                    descriptor, len(head), list(listed), cgroup, place
+                    descriptor, len(head), list(listed), cgroup, *place
                 ),
                 keep=lambda descriptor: self._shim.start_publishing(
                     descriptor, len(head), list(listed)
                 ),
             )
             if self._settings.report_dir and not self._copier:
-                self._copier = Copier(self._shim.files, path, self._settings.report_dir)
+                self._copier = Copier(self._shim, path, self._settings.report_dir)
         with suppress(OSError):
             folder.clear_old_records(self._settings.record_dir)
 

@@ -12,12 +12,12 @@ from torch.compiler import is_dynamo_compiling
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from memwatch._runtime.dynamo import never_compiled
-from memwatch._shim.tracing import Tracing
+from memwatch._shim.library import Library
 
 _MAX_WRAPPERS = 32
 
 
-def instrument_closures(tracing: Tracing) -> None:
+def instrument_closures(tracing: Library) -> None:
     kept: dict[int, CodeType] = {}
 
     @never_compiled

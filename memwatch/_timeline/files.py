@@ -24,7 +24,7 @@ def _title(process: Process) -> str:
 
 class _File:
     def __init__(self, path: Path, process: Process, settings: Settings) -> None:
-        self._tracing = instrument_spans()
+        self._shim = instrument_spans()
         self._pid = os.getpid()
         self.path = path
         self._id: int | None = None
@@ -42,18 +42,20 @@ class _File:
 
     def _start(self) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        self._id = self._tracing.start_timeline(self.path, *self._arguments)
+        seed = int.from_bytes(os.urandom(8), "little")
+        self._shim.start_timeline(seed, self.path, *self._arguments)
+        self._id = seed
         if self._is_closed:
             self.close()
 
     def rename(self, process: Process) -> None:
         if self._id is not None:
-            self._tracing.set_timeline_title(self._id, _title(process))
+            self._shim.set_timeline_title(self._id, _title(process))
 
     def close(self) -> bool:
         """Returns False if nothing has happened in it. A forked child leaves it alone."""
         self._is_closed = True
-        return self._pid != os.getpid() or self._id is None or self._tracing.stop_timeline(self._id)
+        return self._pid != os.getpid() or self._id is None or self._shim.stop_timeline(self._id)
 
 
 class timeline:

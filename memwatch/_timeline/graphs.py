@@ -2,24 +2,24 @@
 
 import functools
 from collections.abc import Callable
-from ctypes import c_bool
 from typing import Any
 
 import torch
 
 from memwatch._runtime.dynamo import never_compiled
 from memwatch._runtime.objects import when_freed
-from memwatch._shim.tracing import GRAPH_CAPTURE, Tracing
+from memwatch._shim.library import GRAPH_CAPTURE, Library
 
 
 class _Captured:
-    def __init__(self, tracing: Tracing, graph: object) -> None:
-        self.span = tracing.open_scope(GRAPH_CAPTURE)
-        self.id = tracing.capture_has_begun()
-        self.may_have_copies = c_bool(False)
+    def __init__(self, shim: Library, graph: object) -> None:
+        self.span = shim.open_scope(GRAPH_CAPTURE)
+        self.id = shim.capture_has_begun()
+        # A graph whose handle was given out may live on in a copy, and so keeps its events.
+        self.raw_handles: set[int] = set()
         self.cleanups: list[Callable[[], object]] = [
-            functools.partial(tracing.close_scope, self.span),
-            functools.partial(tracing.forget_graph, self.id, self.may_have_copies),
+            functools.partial(shim.close_scope, self.span),
+            functools.partial(shim.forget_graph, self.id, self.raw_handles),
             functools.partial(_captured.pop, id(graph), None),
         ]
         self._reference = when_freed(graph, *self.cleanups)
@@ -36,7 +36,7 @@ def _wrapping(method: Callable[..., Any]) -> Callable[[Callable[..., Any]], None
     return replace
 
 
-def instrument_graphs(tracing: Tracing) -> None:
+def instrument_graphs(shim: Library) -> None:
     kind = torch.cuda.CUDAGraph
     begin, replay = kind.capture_begin, kind.replay
     reset, give_raw_graph = kind.reset, kind.raw_cuda_graph
@@ -50,7 +50,7 @@ def instrument_graphs(tracing: Tracing) -> None:
     def _(self: Any, *args: Any, **kwargs: Any) -> None:
         begin(self, *args, **kwargs)
         forget(self)
-        _captured[id(self)] = _Captured(tracing, self)
+        _captured[id(self)] = _Captured(shim, self)
 
     def close_span_after(end: Callable[..., None]) -> None:
         @_wrapping(end)
@@ -59,7 +59,7 @@ def instrument_graphs(tracing: Tracing) -> None:
                 end(self, *args, **kwargs)
             finally:
                 if known := _captured.get(id(self)):
-                    tracing.close_scope(known.span)
+                    shim.close_scope(known.span)
 
     for name in {"capture_end", "capture_end_pre"} & vars(kind).keys():
         close_span_after(getattr(kind, name))
@@ -67,11 +67,11 @@ def instrument_graphs(tracing: Tracing) -> None:
     @_wrapping(replay)
     def _(self: Any, *args: Any, **kwargs: Any) -> None:
         known = _captured.get(id(self))
-        place = tracing.replay_begins(known.id if known else 0)
+        place = shim.replay_begins(known.id if known else 0)
         try:
             replay(self, *args, **kwargs)
         finally:
-            tracing.replay_ends(place)
+            shim.replay_ends(place)
 
     @_wrapping(reset)
     def _(self: Any, *args: Any, **kwargs: Any) -> None:
@@ -80,6 +80,7 @@ def instrument_graphs(tracing: Tracing) -> None:
 
     @_wrapping(give_raw_graph)
     def _(self: Any, *args: Any, **kwargs: Any) -> int:
+        handle = give_raw_graph(self, *args, **kwargs)
         if known := _captured.get(id(self)):
-            known.may_have_copies.value = True
-        return give_raw_graph(self, *args, **kwargs)
+            known.raw_handles.add(handle)
+        return handle

@@ -12,13 +12,13 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from memwatch._runtime.dynamo import skip_frame
-from memwatch._shim.tracing import NO_MODULE, Tracing
+from memwatch._shim.library import NO_MODULE, Library
 from memwatch._timeline.names import Names
 
 
-def instrument_modules(tracing: Tracing) -> None:
-    names, call = Names(tracing), nn.Module.__call__
-    enter, leave, key_of = tracing.enter_module, tracing.leave, names.keys.get
+def instrument_modules(shim: Library) -> None:
+    names, call = Names(shim), nn.Module.__call__
+    enter, leave, key_of = shim.enter_module, shim.leave, names.keys.get
     # torch's own __call__ does no more than this. Doing it here saves a frame for each module.
     is_stock_call = getattr(getattr(call, "__code__", None), "co_names", ()) == (
         "_compiled_call_impl",

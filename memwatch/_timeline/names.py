@@ -13,7 +13,7 @@ from torch import nn
 from memwatch._runtime.dynamo import never_compiled
 from memwatch._runtime.module_tree import children_of, table_of, wraps
 from memwatch._runtime.objects import live_instances, when_freed
-from memwatch._shim.tracing import Tracing
+from memwatch._shim.library import Library
 
 _PARTS = ("_modules", "_parameters")
 _FREE_SEARCHES = 8
@@ -22,7 +22,7 @@ _SEARCH_SHARE = 0.002
 
 
 class Names:
-    def __init__(self, tracing: Tracing) -> None:
+    def __init__(self, tracing: Library) -> None:
         self._tracing = tracing
         # By id(), since a module need not be hashable.
         self.keys: dict[int, int] = {}
@@ -36,7 +36,7 @@ class Names:
         """Names a module that is called for the first time, and all of its model."""
         if issubclass(type(module), nn.Module):  # any class may borrow its __call__
             self._label_tree(self._outermost(module))
-        return self.keys.get(id(module)) or self._tracing.module_key(type(module).__name__)
+        return self.keys.get(id(module)) or self._tracing.module_key(type(module).__name__, False)
 
     def _outermost(self, module: nn.Module) -> nn.Module:
         """A job may call only a model's parts, and a part has no link to its owner."""
@@ -83,4 +83,4 @@ class Names:
             tables = self.keys, self._roots, self._references
             self._references[key] = when_freed(module, *(partial(t.pop, key, None) for t in tables))
         is_wrapper = any(wraps(module, name) for name, _ in children_of(module))
-        self.keys[key] = self._tracing.module_key(text, is_wrapper=is_wrapper)
+        self.keys[key] = self._tracing.module_key(text, is_wrapper)

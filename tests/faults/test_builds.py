@@ -111,7 +111,7 @@ def test_a_folder_that_is_swapped_after_its_check_gives_nothing_away(
         (folder / real_build.name).write_text("planted")
         return path.read_bytes()
 
-    monkeypatch.setattr(library, "Library", swap_then_read)
+    monkeypatch.setattr(library, "_load", swap_then_read)
     assert library.load_library(Settings(cache_dir=folder)) == real_build.read_bytes()
 
 

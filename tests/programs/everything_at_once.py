@@ -72,11 +72,11 @@ def walk(number):
 
 
 def trace(number):
-    inspecting = counting.library().inspecting
+    shim = counting.library()
     with memwatch.timeline(f"{number % 3}.pftrace"), Measurement([memwatch_limit(0)]).watching():
         done.wait(0.05)
-        inspecting.settle_trackers()
-        inspecting.tracked_blocks(-1, at_peak=True)
+        shim.settle_trackers()
+        shim.tracked_blocks_at_peak(-1)
 
 
 def capture(number):

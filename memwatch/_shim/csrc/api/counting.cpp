@@ -1,7 +1,8 @@
-// What the library exports for counting and the record. See memwatch/_shim/library.py.
+// What the library exports for counting and the record.
 #include "allocator/cpu.h"
-#include "api/exporting.h"
+#include "api/bridge.h"
 #include "api/hooks.h"
+#include "api/readings.h"
 #include "base/warning.h"
 #include "core/ledger.h"
 #include "record/listener.h"
@@ -15,13 +16,16 @@
 #include "diagnostics/cuda/ooms.h"
 #endif
 
-namespace memwatch {
+namespace memwatch::api {
 namespace {
 
 void on_out_of_memory(int device, size_t requested_bytes, [[maybe_unused]] size_t free_bytes) {
   ledger_of(device).count_oom();
 #ifdef MEMWATCH_CUDA
-  if (device != kCpu) cuda::pools::reconcile(), cuda::sampler::sample_now();
+  if (device != kCpu) {
+    cuda::pools::reconcile();
+    cuda::sampler::sample_now();
+  }
 #endif
   publish_oom(device, requested_bytes);
 #ifdef MEMWATCH_CUDA
@@ -35,106 +39,80 @@ void on_out_of_memory(int device, size_t requested_bytes, [[maybe_unused]] size_
   return true;
 }();
 
-}  // namespace
+void disown_stderr() { has_stderr = false; }
 
-MEMWATCH_EXPORT void memwatch_disown_stderr() noexcept { has_stderr = false; }
-
-MEMWATCH_EXPORT const char* memwatch_count_cpu() noexcept {
-  return message_of_failure(cpu::start_counting);
+Figures read_window(int device, WindowId window) {
+  return if_trustworthy(device, ledger_of(device).read(window));
 }
 
-#ifdef MEMWATCH_CUDA
-MEMWATCH_EXPORT const char* memwatch_count_cuda() noexcept {
-  return message_of_failure(cuda::install);
+Figures read_snapshot(int device) { return read_window(device, kSnapshotWindow); }
+
+// A window tracks peaks of its own. Returns its id, and the figures at its start.
+std::tuple<WindowId, Figures> open_window(int device) {
+  Figures figures;
+  const WindowId window = ledger_of(device).open_window(figures);
+  return {window, figures};
 }
 
-// `no_caching` is negative if it is not set.
-MEMWATCH_EXPORT const char* memwatch_manage_cuda(int no_caching, bool release_pools,
-                                                 bool inductor_may_hold_blocks) noexcept {
-  return message_of_failure([&] {
-    cuda::manage(no_caching < 0 ? std::nullopt : std::optional(no_caching > 0), release_pools,
-                 inductor_may_hold_blocks);
-  });
+Figures close_window(int device, WindowId window) {
+  return if_trustworthy(device, ledger_of(device).close_window(window));
 }
 
-MEMWATCH_EXPORT void memwatch_cuda_capture_is_ending(uintptr_t graph) noexcept {
-  cuda::pool_calls::capture_is_ending(graph);
+// With no device, on every device.
+void reset_peaks(std::optional<int> device) {
+  if (device) return ledger_of(*device).restart_window(kSnapshotWindow);
+  for_each_ledger([](Ledger& ledger) { ledger.restart_window(kSnapshotWindow); });
 }
 
-// The last argument lets it be the callback of a weak reference.
-MEMWATCH_EXPORT void memwatch_cuda_graph_is_going(uintptr_t graph, void*) noexcept {
-  cuda::pool_calls::graph_is_going(graph);
+// `devices` are in rising order. The last three arguments are a ProfileFile::Place.
+void publish_once(int descriptor, int64_t offset, const std::vector<int>& devices,
+                  const std::string& cgroup, const std::string& profile,
+                  const std::string& temporary, int mode) {
+  publisher::write_once(descriptor, offset, devices, cgroup.c_str(), {profile, temporary, mode});
 }
 
-MEMWATCH_EXPORT void memwatch_cuda_capture_has_failed() noexcept {
-  message_of_failure(cuda::pool_calls::capture_has_failed);
-}
+// True only the first time, since the shim's own thread may have warned already.
+bool claim_record_warning() { return !publisher::has_warned.exchange(true); }
 
-MEMWATCH_EXPORT void memwatch_stop_releasing_cuda_pools() noexcept {
-  cuda::pools::flags.releasing = false;
-}
-#endif
-
-MEMWATCH_EXPORT void memwatch_read(int device, WindowId window, Figures* figures) noexcept {
-  *figures = if_trustworthy(device, ledger_of(device).read(window));
-}
-
-MEMWATCH_EXPORT void memwatch_read_snapshot(int device, Figures* figures) noexcept {
-  memwatch_read(device, kSnapshotWindow, figures);
-}
-
-MEMWATCH_EXPORT const char* memwatch_open_window(int device, WindowId* window,
-                                                 Figures* figures) noexcept {
-  return message_of_failure([&] { *window = ledger_of(device).open_window(*figures); });
-}
-
-MEMWATCH_EXPORT void memwatch_close_window(int device, WindowId window, Figures* figures) noexcept {
-  *figures = if_trustworthy(device, ledger_of(device).close_window(window));
-}
-
-MEMWATCH_EXPORT void memwatch_reset_peaks(int first_device, int last_device) noexcept {
-  for (int device = first_device; device <= last_device; ++device) {
-    ledger_of(device).restart_window(kSnapshotWindow);
-  }
-}
-
-#ifdef MEMWATCH_CUDA
-MEMWATCH_EXPORT const char* memwatch_start_sampling_cuda() noexcept {
-  return message_of_failure(cuda::sampler::start);
-}
-#endif
-
-MEMWATCH_EXPORT const char* memwatch_publish_once(int descriptor, int64_t offset,
-                                                  const int* devices, int count, const char* cgroup,
-                                                  const char* profile, const char* temporary,
-                                                  int mode) noexcept {
-  return message_of_failure([&] {
-    publisher::write_once(descriptor, offset, {devices, devices + count}, cgroup,
-                          {profile, temporary, mode});
-  });
-}
-
-MEMWATCH_EXPORT const char* memwatch_start_publishing(int descriptor, int64_t offset,
-                                                      const int* devices, int count) noexcept {
-  return message_of_failure(
-      [&] { publisher::start(descriptor, offset, {devices, devices + count}); });
-}
-
-MEMWATCH_EXPORT bool memwatch_take_the_records_warning() noexcept {
-  return !publisher::has_warned.exchange(true);
-}
-
-MEMWATCH_EXPORT void memwatch_stop_publishing() noexcept {
+void stop_publishing() {
 #ifdef MEMWATCH_CUDA
   cuda::sampler::stop();
 #endif
   publisher::stop();
 }
 
-MEMWATCH_EXPORT const char* memwatch_listen(const char* name, const char* const* command,
-                                            const char* const* environment,
-                                            bool has_record) noexcept {
-  return message_of_failure([&] { listener::join(name, command, environment, has_record); });
+#ifdef MEMWATCH_CUDA
+void capture_has_failed() try {
+  cuda::pool_calls::capture_has_failed();
+} catch (const std::exception&) {
+  // The job must get torch's own error.
 }
 
-}  // namespace memwatch
+void stop_releasing_pools() { cuda::pools::flags.releasing = false; }
+#endif
+
+MEMWATCH_EXPORT(disown_stderr, disown_stderr, Gil::kHeld);
+MEMWATCH_EXPORT(count_cpu, cpu::start_counting, Gil::kHeld);
+MEMWATCH_EXPORT(read_window, read_window, Gil::kHeld);
+MEMWATCH_EXPORT(read_snapshot, read_snapshot, Gil::kHeld);
+MEMWATCH_EXPORT(open_window, open_window, Gil::kHeld);
+MEMWATCH_EXPORT(close_window, close_window, Gil::kHeld);
+MEMWATCH_EXPORT(reset_peaks, reset_peaks, Gil::kHeld);
+MEMWATCH_EXPORT(publish_once, publish_once, Gil::kReleased);
+MEMWATCH_EXPORT(start_publishing, publisher::start, Gil::kReleased);
+MEMWATCH_EXPORT(claim_record_warning, claim_record_warning, Gil::kHeld);
+MEMWATCH_EXPORT(stop_publishing, stop_publishing, Gil::kReleased);
+MEMWATCH_EXPORT(listen, listener::join, Gil::kReleased);
+#ifdef MEMWATCH_CUDA
+MEMWATCH_EXPORT(count_cuda, cuda::install, Gil::kHeld);
+MEMWATCH_EXPORT(manage_cuda, cuda::manage, Gil::kHeld);
+MEMWATCH_EXPORT(start_sampling_cuda, cuda::sampler::start, Gil::kHeld);
+MEMWATCH_EXPORT(stop_releasing_pools, stop_releasing_pools, Gil::kHeld);
+// A graph is named by its id().
+MEMWATCH_EXPORT(capture_is_ending, cuda::pool_calls::capture_is_ending, Gil::kReleased);
+MEMWATCH_EXPORT(capture_has_failed, capture_has_failed, Gil::kReleased);
+MEMWATCH_EXPORT(graph_is_going, cuda::pool_calls::graph_is_going, Gil::kHeld);
+#endif
+
+}  // namespace
+}  // namespace memwatch::api

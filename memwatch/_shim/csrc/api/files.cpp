@@ -1,53 +1,60 @@
 // Whole files for memwatch's Python threads, which must not open any in the job's descriptor table.
-// Each function returns 0 or an errno, and waits for the disk however long it takes.
-#include <string_view>
+// Each function raises OSError if it fails, and waits for the disk however long it takes.
+#include <sys/stat.h>
 
-#include "api/exporting.h"
+#include <string_view>
+#include <system_error>
+
+#include "api/bridge.h"
 #include "base/descriptors.h"
 #include "base/own_file.h"
 #include "base/worker.h"
 
-namespace memwatch {
+namespace memwatch::api {
 namespace {
 
 // `use` returns false, with errno set, if it fails.
 template <class Use>
-int with_private_file(const char* path, int flags, int mode, Use use) noexcept try {
-  int error = 0;
+void with_private_file(const std::string& path, int flags, int mode, Use use) {
   const auto task = [&] {
     descriptors::make_private();
-    const auto file = OwnFile::take(open(path, flags | O_CLOEXEC | O_NONBLOCK, mode));
-    if (!use(file)) error = errno != 0 ? errno : EIO;
+    const auto file = OwnFile::take(open(path.c_str(), flags | O_CLOEXEC | O_NONBLOCK, mode));
+    if (!use(file)) throw std::system_error(errno != 0 ? errno : EIO, std::generic_category());
   };
   Worker().post(task).get();
-  return error;
-} catch (const std::system_error& error) {
-  return error.code().value();
-} catch (const std::exception&) {
-  return ENOMEM;
 }
 
-}  // namespace
-
-// `size` is the room in `bytes`, and becomes how much was read.
-MEMWATCH_EXPORT int memwatch_read_file(const char* path, char* bytes, ssize_t* size) noexcept {
-  return with_private_file(path, O_RDONLY, 0, [&](const OwnFile& file) {
-    return (*size = pread(file.descriptor(), bytes, *size, 0)) >= 0;
+Bytes read_file(const std::string& path) {
+  Bytes content;
+  with_private_file(path, O_RDONLY, 0, [&](const OwnFile& file) {
+    struct stat status;
+    if (fstat(file.descriptor(), &status) != 0) return false;
+    content.data.resize(status.st_size);
+    const ssize_t size = pread(file.descriptor(), content.data.data(), status.st_size, 0);
+    if (size >= 0) content.data.resize(size);
+    return size >= 0;
   });
+  return content;
 }
 
 // Pages of zeros take no space.
-MEMWATCH_EXPORT int memwatch_create_file(const char* path, const char* bytes, size_t size,
-                                         int mode) noexcept {
-  return with_private_file(path, O_WRONLY | O_CREAT | O_EXCL, mode, [&](const OwnFile& file) {
+template <int kMode>
+void create_file(const std::string& path, const Bytes& content) {
+  with_private_file(path, O_WRONLY | O_CREAT | O_EXCL, kMode, [&](const OwnFile& file) {
     constexpr size_t kPageBytes = 4096;
-    for (size_t start = 0; start < size; start += kPageBytes) {
-      const auto page = std::string_view(bytes, size).substr(start, kPageBytes);
+    const std::string_view data = content.data;
+    for (size_t start = 0; start < data.size(); start += kPageBytes) {
+      const auto page = data.substr(start, kPageBytes);
       if (page.find_first_not_of('\0') != page.npos && file.write(page, start)) return false;
     }
     // A network's disk reports that it is full only when a descriptor is closed.
-    return file.cut_to(size) && close(fcntl(file.descriptor(), F_DUPFD_CLOEXEC, 3)) == 0;
+    return file.cut_to(data.size()) && close(fcntl(file.descriptor(), F_DUPFD_CLOEXEC, 3)) == 0;
   });
 }
 
-}  // namespace memwatch
+MEMWATCH_EXPORT(read_file, read_file, Gil::kReleased);
+MEMWATCH_EXPORT(create_file, create_file<0666>, Gil::kReleased);
+MEMWATCH_EXPORT(create_owner_only_file, create_file<0600>, Gil::kReleased);
+
+}  // namespace
+}  // namespace memwatch::api

@@ -1,5 +1,6 @@
-// What the library exports for memory tests and OOM reports. See memwatch/_shim/inspecting.py.
-#include "api/exporting.h"
+// What the library exports for memory tests and OOM reports.
+#include "api/bridge.h"
+#include "base/fields.h"
 #include "core/hooks.h"
 #include "core/ledger.h"
 #include "diagnostics/ages.h"
@@ -15,96 +16,151 @@
 #include "diagnostics/cuda/ooms.h"
 #endif
 
-namespace memwatch {
+namespace memwatch::api {
 namespace {
 
 void settle_cpu_tracker() {
   PeakTracker::with(ledger_of(kCpu), [](auto& tracker, auto&) { tracker.settle(); });
 }
 
-}  // namespace
-
-MEMWATCH_EXPORT const char* memwatch_start_tracking() noexcept {
-  return message_of_failure([&] {
+void start_tracking() {
 #ifdef MEMWATCH_CUDA
-    cuda::frees_are_checked = true;
-    cuda::late_start::need_trace();
+  cuda::frees_are_checked = true;
+  cuda::late_start::need_trace();
 #endif
-    for_each_ledger([](Ledger& ledger) { ledger.set_observer(std::make_unique<PeakTracker>()); });
-    hooks.before_cpu_allocation.set(settle_cpu_tracker);
-    is_observed = true;
-  });
+  for_each_ledger([](Ledger& ledger) { ledger.set_observer(std::make_unique<PeakTracker>()); });
+  hooks.before_cpu_allocation.set(settle_cpu_tracker);
+  is_observed = true;
 }
 
-MEMWATCH_EXPORT void memwatch_stop_tracking() noexcept {
+void stop_tracking() {
   is_observed = false;
   hooks.before_cpu_allocation.set(nullptr);
   for_each_ledger([](Ledger& ledger) { ledger.set_observer(nullptr); });
 }
 
-// Call before reading, so that the workspaces are left out.
-MEMWATCH_EXPORT const char* memwatch_settle_trackers(bool restart_peaks) noexcept {
-  return message_of_failure([&] {
+// Takes cuBLAS workspaces out of the test's figures first. Call settle_trackers() before reading.
+template <auto kAction>
+void update_trackers() {
 #ifdef MEMWATCH_CUDA
-    cuda::note_workspaces();
+  cuda::note_workspaces();
 #endif
-    for_each_ledger([&](Ledger& ledger) {
-      PeakTracker::with(ledger, [&](auto& tracker, auto&) {
-        restart_peaks ? tracker.restart_peak() : tracker.settle();
-      });
-    });
+  for_each_ledger([](Ledger& ledger) {
+    PeakTracker::with(ledger, [](auto& tracker, auto&) { (tracker.*kAction)(); });
   });
 }
 
-// With no room, it gives only the peak.
-MEMWATCH_EXPORT int64_t memwatch_read_tracker(int device, bool at_peak, int64_t* peak_bytes,
-                                              PeakTracker::Row* rows, int64_t room) noexcept {
-  return copy_rows(rows, room, [&] {
-    std::vector<PeakTracker::Row> found;
-    PeakTracker::with(ledger_of(device), [&](auto& tracker, auto& table) {
-      *peak_bytes = tracker.peak_bytes();
-      if (room > 0) found = tracker.rows(table, at_peak);
-    });
-    return found;
-  });
+int64_t tracked_peak(int device) {
+  int64_t bytes = 0;
+  PeakTracker::with(ledger_of(device), [&](auto& tracker, auto&) { bytes = tracker.peak_bytes(); });
+  return bytes;
 }
 
-MEMWATCH_EXPORT int64_t memwatch_read_ages(int device, int64_t last_step_end, ages::Row* rows,
-                                           int64_t room) noexcept {
-  return copy_rows(rows, room, [&] { return ages::read(ledger_of(device), last_step_end); });
+template <bool kAtPeak>
+std::vector<PeakTracker::Row> tracked_blocks(int device) {
+  std::vector<PeakTracker::Row> rows;
+  PeakTracker::with(ledger_of(device),
+                    [&](auto& tracker, auto& table) { rows = tracker.rows(table, kAtPeak); });
+  return rows;
 }
 
-MEMWATCH_EXPORT Account memwatch_account_of_block(int device, const void* address) noexcept {
+std::vector<ages::Row> read_ages(int device, int64_t last_step_end) {
+  return ages::read(ledger_of(device), last_step_end);
+}
+
+// 0 if the block is charged to no module.
+Account account_of_block(int device, const void* address) {
   return ledger_of(device).block_at(address).charge.account;
 }
 
 #ifdef MEMWATCH_CUDA
-MEMWATCH_EXPORT void memwatch_set_cuda_oom_reporter(cuda::ooms::Reporter reporter) noexcept {
-  if (reporter != nullptr) message_of_failure(cuda::sampler::start);  // for the memory fraction
-  cuda::ooms::set_reporter(reporter);
+Callback oom_reporter;
+
+// The reporter is called on a new thread, while the thread that ran out of memory waits.
+void set_oom_reporter(PythonObject* reporter) {
+  if (!oom_reporter.set(reporter)) return cuda::ooms::set_reporter(nullptr);
+  cuda::ooms::set_reporter([] { oom_reporter.call(); });
+  try {
+    cuda::sampler::start();
+  } catch (const std::exception&) {
+    // The report then lacks the memory fraction.
+  }
 }
 
-MEMWATCH_EXPORT bool memwatch_cuda_oom_is_waiting() noexcept { return cuda::ooms::is_waiting(); }
+// An OOM's facts, with its figures and floors in Python's form and without the unknown ones.
+struct OomFacts : cuda::ooms::Facts {
+  std::map<std::string, int64_t> figures{};
+  std::vector<std::vector<int64_t>> floors{};
+  Bytes profile{};  // with the views "now" and "allocated"
 
-// Gives the profile of that moment, or nothing if there is no such OOM. With a `device`, it is one
-// that another library has just had there.
-MEMWATCH_EXPORT const char* memwatch_take_cuda_oom(cuda::ooms::Facts* facts, bool being_reported,
-                                                   int device) noexcept {
-  return lasting_text([&] {
-    const auto oom = device >= 0 ? cuda::ooms::read(device) : cuda::ooms::take(being_reported);
-    if (!oom) return std::string();
-    if (ledger_of(oom->facts.device).is_used()) cuda::note_workspaces();
-    *facts = oom->facts;
-    const int number = facts->device;
-    return profile_json::encode({{number, "now", oom->now}, {number, "allocated", oom->allocated}},
-                                SIZE_MAX);
-  });
+  MEMWATCH_FIELDS(device, requested_bytes, free_bytes, unix_ns, thread, is_in_backward,
+                  is_likely_retried, tensor_bytes, site, stream, step_ends, figures, floors,
+                  profile)
+};
+
+template <class Statistics>
+void add_known(const Statistics& statistics, std::map<std::string, int64_t>& known) {
+  const auto values = statistics.values();
+  for (size_t index = 0; index < values.size(); ++index) {
+    if (values[index] != kUnknown) known[Statistics::kNames[index]] = values[index];
+  }
 }
 
-MEMWATCH_EXPORT int64_t memwatch_read_cuda_gaps(int device, cuda::gaps::Row* rows,
-                                                int64_t room) noexcept {
-  return copy_rows(rows, room, [&] { return cuda::gaps::read(device); });
+OomFacts facts_of(const cuda::ooms::Oom& oom) {
+  const int device = oom.facts.device;
+  if (ledger_of(device).is_used()) cuda::note_workspaces();
+  OomFacts facts{oom.facts};
+  add_known(oom.facts.figures, facts.figures);
+  add_known(oom.facts.details, facts.figures);
+  for (const auto& scale : oom.facts.floors) {
+    auto& known = facts.floors.emplace_back();
+    std::remove_copy(scale.begin(), scale.end(), std::back_inserter(known), kUnknown);
+  }
+  facts.profile.data = profile_json::encode(
+      {{device, "now", oom.now}, {device, "allocated", oom.allocated}}, SIZE_MAX);
+  return facts;
+}
+
+// These three give nothing if they fail, since a report must never add to a job's trouble.
+template <bool kBeingReported>
+std::optional<OomFacts> take_oom() try {
+  if (const auto oom = cuda::ooms::take(kBeingReported)) return facts_of(*oom);
+  return std::nullopt;
+} catch (const std::exception&) {
+  return std::nullopt;
+}
+
+// The GPU as it is now, for an OOM that another library has just had.
+std::optional<OomFacts> read_foreign_oom(int device) try {
+  return facts_of(cuda::ooms::read(device));
+} catch (const std::exception&) {
+  return std::nullopt;
+}
+
+std::vector<cuda::gaps::Row> read_gaps(int device) try {
+  return cuda::gaps::read(device);
+} catch (const std::exception&) {
+  return {};
 }
 #endif
 
-}  // namespace memwatch
+MEMWATCH_EXPORT(start_tracking, start_tracking, Gil::kReleased);
+MEMWATCH_EXPORT(stop_tracking, stop_tracking, Gil::kHeld);
+MEMWATCH_EXPORT(settle_trackers, update_trackers<&PeakTracker::settle>, Gil::kHeld);
+MEMWATCH_EXPORT(restart_tracked_peaks, update_trackers<&PeakTracker::restart_peak>, Gil::kHeld);
+MEMWATCH_EXPORT(tracked_peak, tracked_peak, Gil::kHeld);
+MEMWATCH_EXPORT(tracked_blocks, tracked_blocks<false>, Gil::kHeld);
+MEMWATCH_EXPORT(tracked_blocks_at_peak, tracked_blocks<true>, Gil::kHeld);
+MEMWATCH_EXPORT(read_ages, read_ages, Gil::kReleased);
+MEMWATCH_EXPORT(account_of_block, account_of_block, Gil::kHeld);
+#ifdef MEMWATCH_CUDA
+MEMWATCH_EXPORT(set_oom_reporter, set_oom_reporter, Gil::kHeld);
+MEMWATCH_EXPORT(oom_is_waiting, cuda::ooms::is_waiting, Gil::kHeld);
+MEMWATCH_EXPORT(take_reported_oom, take_oom<true>, Gil::kHeld);
+MEMWATCH_EXPORT(take_unreported_oom, take_oom<false>, Gil::kHeld);
+MEMWATCH_EXPORT(read_foreign_oom, read_foreign_oom, Gil::kHeld);
+MEMWATCH_EXPORT(read_gaps, read_gaps, Gil::kReleased);
+#endif
+
+}  // namespace
+}  // namespace memwatch::api

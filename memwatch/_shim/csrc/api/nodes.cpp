@@ -8,13 +8,14 @@
 #include <torch/csrc/autograd/variable.h>
 #undef AT_PER_OPERATOR_HEADERS
 
-#include <string_view>
+#include <string>
 #include <typeinfo>
+#include <vector>
 
-#include "api/exporting.h"
+#include "api/bridge.h"
 #include "base/python.h"
 
-namespace memwatch {
+namespace memwatch::api {
 namespace {
 
 using torch::autograd::Node;
@@ -27,56 +28,59 @@ struct NodeObject {
   NodePointer node;
 };
 
-}  // namespace
-
 // Null for a leaf. The node, and so every node below it, lives for as long as the list `owner`.
-MEMWATCH_EXPORT Node* memwatch_node_of(c10::TensorImpl* tensor, PythonObject* owner) noexcept {
+Node* node_of(c10::TensorImpl* tensor, PythonObject* owner) {
   const auto* const meta = static_cast<torch::autograd::AutogradMeta*>(tensor->autograd_meta());
   if (meta == nullptr || !meta->grad_fn_) return nullptr;
   NodePointer node = meta->grad_fn_;
-  PythonObject* const capsule = PyCapsule_New(node.get(), nullptr, [](PythonObject* own) {
+  const Object capsule(PyCapsule_New(node.get(), nullptr, [](PythonObject* own) {
     NodePointer::reclaim(static_cast<Node*>(PyCapsule_GetPointer(own, nullptr)));
-  });
-  if (capsule == nullptr) return nullptr;
+  }));
   Node* const held = node.release();
-  const bool is_owned = PyList_Append(owner, capsule) == 0;
-  Py_DecRef(capsule);
-  return is_owned ? held : nullptr;
+  checked(PyList_Append(owner, capsule.get()));
+  return held;
 }
 
-MEMWATCH_EXPORT const char* memwatch_node_class(Node* node) noexcept {
-  return typeid(*node).name();
-}
+// As the compiler mangles it.
+const char* node_class(Node* node) { return typeid(*node).name(); }
 
-MEMWATCH_EXPORT uint64_t memwatch_node_number(Node* node) noexcept { return node->sequence_nr(); }
+uint64_t node_number(Node* node) { return node->sequence_nr(); }
 
-MEMWATCH_EXPORT uint32_t memwatch_node_edges(Node* node) noexcept { return node->num_outputs(); }
-
-MEMWATCH_EXPORT Node* memwatch_next_node(Node* node, uint32_t edge) noexcept {
-  return node->next_edge(edge).function.get();
+std::vector<Node*> node_children(Node* node) {
+  std::vector<Node*> children;
+  for (const auto& edge : node->next_edges()) children.push_back(edge.function.get());
+  return children;
 }
 
 // Only for the node of a Python function, which has had its object from the start.
-MEMWATCH_EXPORT PythonObject* memwatch_node_context(Node* node) noexcept {
+Object node_context(Node* node) {
   auto* const context = reinterpret_cast<PythonObject*>(node->pyobj_slot()->load_pyobj());
-  Py_IncRef(context);
-  return context ? context : PyTuple_New(0);
+  return context ? Object::sharing(context) : tuple_of();
 }
 
 // `type` is the one that torch has for this node's class. It is asked through an object that the
-// node never hears of.
-MEMWATCH_EXPORT PythonObject* memwatch_node_attribute(Node* node, PythonObject* type,
-                                                      const char* name) noexcept {
+// node never hears of. If the type's layout is not the known one, this gives an empty tuple.
+Object node_attribute(Node* node, PythonObject* type, const std::string& name) {
+  const Object object_bytes(PyObject_GetAttrString(type, "__basicsize__"));
+  if (from_python<size_t>(object_bytes.get()) != sizeof(NodeObject)) return tuple_of();
   NodeObject object{1, type, node->getptr()};
   const auto* property = static_cast<PythonProperty*>(PyType_GetSlot(type, kPropertiesSlot));
   for (; property != nullptr && property->name != nullptr; ++property) {
-    if (std::string_view(name) == property->name) {
-      return property->get(reinterpret_cast<PythonObject*>(&object), property->closure);
+    if (name == property->name) {
+      return Object(property->get(reinterpret_cast<PythonObject*>(&object), property->closure));
     }
   }
-  return PyTuple_New(0);
+  return tuple_of();
 }
 
-}  // namespace memwatch
+MEMWATCH_EXPORT(node_of, node_of, Gil::kHeld);
+MEMWATCH_EXPORT(node_class, node_class, Gil::kHeld);
+MEMWATCH_EXPORT(node_number, node_number, Gil::kHeld);
+MEMWATCH_EXPORT(node_children, node_children, Gil::kHeld);
+MEMWATCH_EXPORT(node_context, node_context, Gil::kHeld);
+MEMWATCH_EXPORT(node_attribute, node_attribute, Gil::kHeld);
+
+}  // namespace
+}  // namespace memwatch::api
 
 #endif

@@ -1,8 +1,9 @@
-// What the library exports for profiles. See memwatch/_shim/profiling.py.
+// What the library exports for profiles.
 #include <c10/core/TensorImpl.h>
 
 #include "allocator/profiling/charging.h"
-#include "api/exporting.h"
+#include "allocator/profiling/codes.h"
+#include "api/bridge.h"
 #include "core/profile.h"
 #include "record/libraries.h"
 #include "record/profile_json.h"
@@ -13,54 +14,69 @@
 #include "api/cuda/shim.h"
 #endif
 
-namespace memwatch {
+namespace memwatch::api {
+namespace {
 
-MEMWATCH_EXPORT const char* memwatch_describe_frames(const frames::Layout* layout,
-                                                     int count) noexcept {
-  return lasting_text([&] { return frames::describe(*layout, count); });
+frames::Layout layout_of(const Bytes& packed) {
+  frames::Layout layout{};
+  packed.data.copy(reinterpret_cast<char*>(&layout), sizeof layout);
+  return layout;
 }
 
-MEMWATCH_EXPORT const char* memwatch_start_walking(const frames::Layout* layout,
-                                                   const char* prefixes) noexcept {
-  return message_of_failure([&] {
-    if (reinterpret_cast<void*>(PyCode_Type.free) !=
-        PyType_GetSlot(reinterpret_cast<PythonObject*>(&PyCode_Type), kFreeSlot)) {
-      throw std::runtime_error("This Python's types are not laid out as memwatch expects.");
-    }
-    charging::follow_optimizers();
-    site_finder::start(*layout, prefixes);
-  });
+// Empty if the layout is so wrong that it leads to a bad address.
+Bytes describe_frames(const Bytes& layout, int count) try {
+  return {frames::describe(layout_of(layout), count)};
+} catch (const std::exception&) {
+  return {};
 }
 
-MEMWATCH_EXPORT void memwatch_stop_walking() noexcept { site_finder::stop(); }
-
-MEMWATCH_EXPORT void memwatch_set_landmarks(const site_finder::Landmarks* landmarks) noexcept {
-  site_finder::set_landmarks(*landmarks);
+// Gives sites their frames. The lists say whose files are whose, by the starts of their paths.
+void start_walking(const Bytes& layout, const std::vector<std::string>& user,
+                   const std::vector<std::string>& library,
+                   const std::vector<std::string>& compiler) {
+  if (reinterpret_cast<void*>(PyCode_Type.free) !=
+      PyType_GetSlot(reinterpret_cast<PythonObject*>(&PyCode_Type), kFreeSlot)) {
+    throw std::runtime_error("This Python's types are not laid out as memwatch expects.");
+  }
+  std::string prefixes;
+  const auto add = [&](char owner, const std::vector<std::string>& starts) {
+    for (const std::string& start : starts) prefixes += owner + start + "\n";
+  };
+  add(Codes::kUser, user);
+  add(Codes::kLibrary, library);
+  add(Codes::kCompiler, compiler);
+  charging::follow_optimizers();
+  site_finder::start(layout_of(layout), prefixes);
 }
 
-MEMWATCH_EXPORT const char* memwatch_start_profiling(ProfileMode mode) noexcept {
-  return message_of_failure([&] {
-    profile_mode = mode;
+// Each is a code object, which is kept alive from now on, or None.
+void set_landmarks(PythonObject* call, PythonObject* inner_call, PythonObject* backward_call) {
+  const auto keep = [](PythonObject* code) -> uintptr_t {
+    if (code == &_Py_NoneStruct) return 0;
+    return reinterpret_cast<uintptr_t>(Object::sharing(code).release());
+  };
+  site_finder::set_landmarks({{keep(call), keep(inner_call)}, keep(backward_call)});
+}
+
+void start_profiling(ProfileMode mode) {
+  profile_mode = mode;
 #ifdef MEMWATCH_CUDA
-    cuda::late_start::need_trace();
+  cuda::late_start::need_trace();
 #endif
-    for_each_ledger([](Ledger& ledger) {
-      if (ledger.is_used()) profile::began_late = true;
-    });
+  for_each_ledger([](Ledger& ledger) {
+    if (ledger.is_used()) profile::began_late = true;
   });
 }
 
-MEMWATCH_EXPORT void memwatch_add_module(uintptr_t parent, uintptr_t child,
-                                         const char* name) noexcept {
-  message_of_failure([&] { site_finder::add_module(parent, child, name); });
-}
-
-MEMWATCH_EXPORT void memwatch_forget_module(uintptr_t module) noexcept {
-  site_finder::forget_module(module);
+// Modules go by their id().
+void add_module(uintptr_t parent, uintptr_t child, const Text& name) try {
+  site_finder::add_module(parent, child, name.utf8);
+} catch (const std::exception&) {
+  // The job is building a model, and must not fail for the sake of a name.
 }
 
 // Whichever site made this parameter's storage is one that makes parameters.
-MEMWATCH_EXPORT void memwatch_note_parameter(const c10::TensorImpl* tensor) noexcept {
+void note_parameter(const c10::TensorImpl* tensor) {
   c10::StorageImpl* const storage = tensor->unsafe_storage().unsafeGetStorageImpl();
   if (storage == nullptr) return;
   const c10::DataPtr& block = storage->_mutable_data_ptr_no_checks();
@@ -72,50 +88,59 @@ MEMWATCH_EXPORT void memwatch_note_parameter(const c10::TensorImpl* tensor) noex
   sites::set_kind(charge.site, sites::Kind::kParameters);
 }
 
-MEMWATCH_EXPORT const char* memwatch_read_profile(int device, bool at_peak) noexcept {
-  return lasting_text([&] {
+// What a profile's file would hold.
+Bytes read_profile(int device, bool at_peak) {
 #ifdef MEMWATCH_CUDA
-    if (device != kCpu && ledger_of(device).is_used()) cuda::note_workspaces();
+  if (device != kCpu && ledger_of(device).is_used()) cuda::note_workspaces();
 #endif
-    const auto view = at_peak ? Composition::kSnapshotPeak : Composition::kNow;
-    return profile_json::encode({{device, at_peak ? "peak" : "now", profile::read(device, view)}},
-                                SIZE_MAX);
-  });
+  const auto view = at_peak ? Composition::kSnapshotPeak : Composition::kNow;
+  return {profile_json::encode({{device, at_peak ? "peak" : "now", profile::read(device, view)}},
+                               SIZE_MAX)};
 }
 
 // Its birth, above 16 bits for its site.
-MEMWATCH_EXPORT int64_t memwatch_origin_of_block(int device, const void* address) noexcept {
+int64_t origin_of_block(int device, const void* address) {
   const Block block = ledger_of(device).block_at(address);
   return block.birth << 16 | block.charge.site;
 }
 
-// The phase, line, function and file, each on a line of its own.
-MEMWATCH_EXPORT const char* memwatch_describe_site(SiteId site) noexcept {
-  return lasting_text([&] {
-    const sites::Frame& frame = sites::users_frame_of(site);
-    return std::string(sites::text_of(sites::site_of(site).phase)) + "\n" +
-           std::to_string(frame.line) + "\n" + std::string(sites::text_of(frame.function)) + "\n" +
-           std::string(sites::text_of(frame.file));
-  });
+// A site's phase, and the line, function and file of its innermost frame that is not a library's.
+// For a row such as "(other)", that is the function, and the file is empty.
+auto place_of(SiteId site) {
+  const sites::Frame& frame = sites::users_frame_of(site);
+  return std::tuple(sites::text_of(sites::site_of(site).phase), frame.line,
+                    sites::text_of(frame.function), sites::text_of(frame.file));
 }
 
-MEMWATCH_EXPORT void memwatch_pause_allocations(int64_t nanoseconds) noexcept {
+// 0 ends the pause.
+void pause_allocations(int64_t nanoseconds) {
   charging::pause_for(std::chrono::nanoseconds(nanoseconds));
 }
 
-MEMWATCH_EXPORT void memwatch_pause_backward_too() noexcept { charging::pause_backward_too(); }
+Callback answerer;
 
-MEMWATCH_EXPORT bool memwatch_is_thread_paused(pthread_t thread) noexcept {
-  return charging::is_thread_paused(thread);
+// The function is called on a new thread whenever `memwatch holders` asks.
+void set_answerer(PythonObject* answer) {
+  void (*const call)() = [] { answerer.call(); };
+  publisher::answerer = answerer.set(answer) ? call : nullptr;
 }
 
-MEMWATCH_EXPORT void memwatch_set_library_bytes(int device, const char* name,
-                                                int64_t bytes) noexcept {
-  message_of_failure([&] { libraries::set_bytes(device, name, bytes); });
-}
+MEMWATCH_EXPORT(describe_frames, describe_frames, Gil::kHeld);
+MEMWATCH_EXPORT(start_walking, start_walking, Gil::kHeld);
+MEMWATCH_EXPORT(stop_walking, site_finder::stop, Gil::kHeld);
+MEMWATCH_EXPORT(set_landmarks, set_landmarks, Gil::kHeld);
+MEMWATCH_EXPORT(start_profiling, start_profiling, Gil::kReleased);
+MEMWATCH_EXPORT(add_module, add_module, Gil::kHeld);
+MEMWATCH_EXPORT(forget_module, site_finder::forget_module, Gil::kHeld);
+MEMWATCH_EXPORT(note_parameter, note_parameter, Gil::kHeld);
+MEMWATCH_EXPORT(read_profile, read_profile, Gil::kReleased);
+MEMWATCH_EXPORT(origin_of_block, origin_of_block, Gil::kHeld);
+MEMWATCH_EXPORT(place_of, place_of, Gil::kHeld);
+MEMWATCH_EXPORT(pause_allocations, pause_allocations, Gil::kHeld);
+MEMWATCH_EXPORT(pause_backward_too, charging::pause_backward_too, Gil::kHeld);
+MEMWATCH_EXPORT(is_paused, charging::is_thread_paused, Gil::kHeld);
+MEMWATCH_EXPORT(set_library_bytes, libraries::set_bytes, Gil::kHeld);
+MEMWATCH_EXPORT(set_answerer, set_answerer, Gil::kHeld);
 
-MEMWATCH_EXPORT void memwatch_set_answerer(void (*answer)()) noexcept {
-  publisher::answerer = answer;
-}
-
-}  // namespace memwatch
+}  // namespace
+}  // namespace memwatch::api

@@ -1,9 +1,7 @@
-// What the library exports for spans, charges and timelines. See memwatch/_shim/tracing.py.
-#include <algorithm>
-
-#include "api/exporting.h"
+// What the library exports for spans, charges and timelines.
+#include "api/bridge.h"
 #include "api/hooks.h"
-#include "base/python.h"
+#include "api/readings.h"
 #include "core/accounts.h"
 #include "core/ledger.h"
 #include "timeline/autograd_spans.h"
@@ -16,112 +14,84 @@
 #include "timeline/cuda/timing.h"
 #endif
 
-namespace memwatch {
+namespace memwatch::api {
 namespace {
 
-constexpr int kTakesOneArgument = 0x0008;
+constexpr size_t kMaxTitleBytes = 100;  // as in timeline/perfetto.cpp
+constexpr size_t kMaxMarkBytes = 2000;
 
-// A call through ctypes costs as much as all the rest of a module's span, so the two calls that
-// each module makes are Python built-ins.
-PythonMethod built_ins[] = {
-    {"enter_module",
-     [](PythonObject*, PythonObject* key) {  // twice the label, plus one for a wrapper
-       const ssize_t number = PyLong_AsSsize_t(key);
-       return PyLong_FromSsize_t(spans::enter_module(number / 2, number % 2));
-     },
-     kTakesOneArgument, nullptr},
-    {"leave",
-     [](PythonObject*, PythonObject* place) {
-       spans::leave(PyLong_AsSsize_t(place));
-       return PyLong_FromSsize_t(0);
-     },
-     kTakesOneArgument, nullptr},
-};
-
-}  // namespace
-
-MEMWATCH_EXPORT PythonObject* memwatch_built_in(int index) noexcept {
-  return PyCFunction_NewEx(&built_ins[index], nullptr, nullptr);
-}
-
-MEMWATCH_EXPORT const char* memwatch_follow_autograd() noexcept {
-  return message_of_failure(spans::follow_autograd);
-}
-
-MEMWATCH_EXPORT const char* memwatch_set_charging(bool value) noexcept {
-  return message_of_failure([&] {
+void start_charging() {
 #ifdef MEMWATCH_CUDA
-    if (value) cuda::late_start::need_trace();
+  cuda::late_start::need_trace();
 #endif
-    is_charging = value;
-  });
+  is_charging = true;
 }
 
-MEMWATCH_EXPORT const char* memwatch_start_nvtx() noexcept {
+void start_nvtx() {
   hooks.levels_changed.set(show_levels);
-  return message_of_failure(nvtx::start);
+  nvtx::start();
 }
 
-MEMWATCH_EXPORT Label memwatch_label(const char* text, size_t size, bool is_scope) noexcept {
-  Label label = kOthers;
-  message_of_failure([&] { label = labels::intern({text, size}, is_scope); });
-  return label;
+template <bool kIsScope>
+Label label_of(const Text& text) try {
+  return labels::intern(text.cut_to(labels::kMaxBytes), kIsScope);
+} catch (const std::exception&) {
+  return kOthers;
 }
 
-// A Python object begins with its count of references.
-MEMWATCH_EXPORT void memwatch_note_closure(const uint32_t* code) noexcept {
-  current_account.closure = {code, *code};
+// What enter_module() takes. Given kNoModule instead, it says whether a key is needed.
+uint32_t module_key(const Text& name, bool is_wrapper) {
+  return 2 * label_of<false>(name) + is_wrapper;
 }
 
-// Fills `text`, which has room for labels::kMaxBytes, and gives the size.
-MEMWATCH_EXPORT size_t memwatch_label_text(Label label, char* text) noexcept {
-  return labels::text_of(label).copy(text, labels::kMaxBytes);
+spans::Place enter_module(uint32_t key) { return spans::enter_module(key / 2, key % 2); }
+
+// Takes the id() of a code object, which begins with its count of references. Keep it alive.
+void note_closure(const uint32_t* code) { current_account.closure = {code, *code}; }
+
+// The module or scope, and the phase.
+std::tuple<std::string_view, const char*> account_name(Account account) {
+  return {labels::text_of(account / kPhases), kPhaseNames[account % kPhases]};
 }
 
-// Gives how many balances there are, and fills in as many as there is room for.
-MEMWATCH_EXPORT int64_t memwatch_read_balances(int device, WindowId window, Figures* figures,
-                                               int64_t* pairs, int64_t room) noexcept {
+// A snapshot's figures, and at the same instant the bytes of each module and phase.
+auto read_balances(int device) {
   std::vector<Balance> balances;
-  message_of_failure(
-      [&] { *figures = if_trustworthy(device, ledger_of(device).read(window, balances)); });
-  for (int64_t i = 0; i < std::min<int64_t>(room, balances.size()); ++i) {
-    pairs[2 * i] = balances[i].account;
-    pairs[2 * i + 1] = balances[i].bytes;
+  const Figures figures = ledger_of(device).read(kSnapshotWindow, balances);
+  std::vector<std::tuple<std::string_view, const char*, int64_t>> parts;
+  for (const Balance& balance : balances) {
+    const auto [name, phase] = account_name(balance.account);
+    parts.emplace_back(name, phase, balance.bytes);
   }
-  return balances.size();
+  return std::tuple(if_trustworthy(device, figures), parts);
 }
 
-MEMWATCH_EXPORT spans::Place memwatch_enter_region(Label label) noexcept {
-  return spans::enter_region(label);
-}
-
-MEMWATCH_EXPORT uint64_t memwatch_open_scope(Label label) noexcept {
+uint64_t open_scope(Label label) {
   return spans::open_scope(label, label == kGraphCapture ? Phase::kGraph : Phase::kScope);
 }
 
-MEMWATCH_EXPORT void memwatch_close_scope(uint64_t scope) noexcept { spans::close_scope(scope); }
-
-MEMWATCH_EXPORT void memwatch_mark(const char* text, size_t size) noexcept {
-  if (nvtx::is_on) nvtx::mark(text);
-  if (events::is_on) events::add_mark({text, size});
+void mark(const Text& text) {
+  const std::string shown = text.cut_to(kMaxMarkBytes);
+  if (nvtx::is_on) nvtx::mark(shown.c_str());
+  if (events::is_on) events::add_mark(shown);
 }
 
-MEMWATCH_EXPORT const char* memwatch_start_timeline(const char* path, const char* title,
-                                                    int64_t max_bytes,
-                                                    [[maybe_unused]] int gpu_depth,
-                                                    uint64_t seed) noexcept {
+// `seed` is random, and is the timeline's id. It waits for the disk, however long that takes.
+void start_timeline(uint64_t seed, const std::string& path, const Text& title, int64_t max_bytes,
+                    [[maybe_unused]] int gpu_depth) {
 #ifdef MEMWATCH_CUDA
   cuda::timing::set_depth(gpu_depth);
 #endif
   hooks.levels_changed.set(show_levels);
-  return message_of_failure([&] { timeline::start(path, title, max_bytes, seed); });
+  timeline::start(path.c_str(), title.cut_to(kMaxTitleBytes).c_str(), max_bytes, seed);
 }
 
-MEMWATCH_EXPORT const char* memwatch_set_timeline_title(uint64_t seed, const char* title) noexcept {
-  return message_of_failure([&] { timeline::set_title(seed, title); });
+void set_timeline_title(uint64_t seed, const Text& title) {
+  timeline::set_title(seed, title.cut_to(kMaxTitleBytes).c_str());
 }
 
-MEMWATCH_EXPORT bool memwatch_stop_timeline(uint64_t seed) noexcept {
+// Returns whether the timeline has any event.
+bool stop_timeline(uint64_t seed) {
 #ifdef MEMWATCH_CUDA
   cuda::timing::finish();
 #endif
@@ -129,24 +99,42 @@ MEMWATCH_EXPORT bool memwatch_stop_timeline(uint64_t seed) noexcept {
 }
 
 #ifdef MEMWATCH_CUDA
-MEMWATCH_EXPORT uint64_t memwatch_cuda_capture_has_begun() noexcept {
-  return cuda::timing::capture_has_begun();
-}
-
-MEMWATCH_EXPORT void memwatch_cuda_forget_graph(uint64_t graph, bool keep_events) noexcept {
-  cuda::timing::forget_graph(graph, keep_events);
-}
-
-MEMWATCH_EXPORT spans::Place memwatch_cuda_replay_begins(uint64_t graph) noexcept {
+spans::Place replay_begins(uint64_t graph) {
   const spans::Place place = spans::enter(kGraphReplay, Phase::kGraph);
   cuda::timing::replay_begins(graph);
   return place;
 }
 
-MEMWATCH_EXPORT void memwatch_cuda_replay_ends(spans::Place place) noexcept {
+void replay_ends(spans::Place place) {
   cuda::timing::replay_ends();
   spans::leave(place);
 }
 #endif
 
-}  // namespace memwatch
+MEMWATCH_EXPORT(follow_autograd, spans::follow_autograd, Gil::kHeld);
+MEMWATCH_EXPORT(start_charging, start_charging, Gil::kReleased);
+MEMWATCH_EXPORT(start_nvtx, start_nvtx, Gil::kHeld);
+MEMWATCH_EXPORT(label, label_of<false>, Gil::kHeld);
+MEMWATCH_EXPORT(scope_label, label_of<true>, Gil::kHeld);
+MEMWATCH_EXPORT(module_key, module_key, Gil::kHeld);
+MEMWATCH_EXPORT(note_closure, note_closure, Gil::kHeld);
+MEMWATCH_EXPORT(account_name, account_name, Gil::kHeld);
+MEMWATCH_EXPORT(read_balances, read_balances, Gil::kHeld);
+MEMWATCH_EXPORT(enter_module, enter_module, Gil::kHeld);
+MEMWATCH_EXPORT(enter_region, spans::enter_region, Gil::kHeld);
+MEMWATCH_EXPORT(leave, spans::leave, Gil::kHeld);
+MEMWATCH_EXPORT(open_scope, open_scope, Gil::kHeld);
+MEMWATCH_EXPORT(close_scope, spans::close_scope, Gil::kHeld);
+MEMWATCH_EXPORT(mark, mark, Gil::kHeld);
+MEMWATCH_EXPORT(start_timeline, start_timeline, Gil::kReleased);
+MEMWATCH_EXPORT(set_timeline_title, set_timeline_title, Gil::kReleased);
+MEMWATCH_EXPORT(stop_timeline, stop_timeline, Gil::kReleased);
+#ifdef MEMWATCH_CUDA
+MEMWATCH_EXPORT(capture_has_begun, cuda::timing::capture_has_begun, Gil::kHeld);
+MEMWATCH_EXPORT(forget_graph, cuda::timing::forget_graph, Gil::kHeld);
+MEMWATCH_EXPORT(replay_begins, replay_begins, Gil::kHeld);
+MEMWATCH_EXPORT(replay_ends, replay_ends, Gil::kHeld);
+#endif
+
+}  // namespace
+}  // namespace memwatch::api

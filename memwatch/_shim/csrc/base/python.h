@@ -10,7 +10,7 @@ extern "C" {
 struct PythonObject;
 struct PythonMethod {
   const char* name;
-  PythonObject* (*call)(PythonObject* self, PythonObject* argument);
+  PythonObject* (*call)(PythonObject* self, PythonObject* const* arguments, ssize_t count);
   int flags;
   const char* documentation;
 };
@@ -30,22 +30,56 @@ struct PythonType {
 };
 extern PythonType PyCode_Type;
 
-void* PyType_GetSlot(PythonObject* type, int slot);
-PythonObject* PyCapsule_New(void* pointer, const char* name, void (*destroy)(PythonObject*));
-void* PyCapsule_GetPointer(PythonObject*, const char* name);
-int PyList_Append(PythonObject* list, PythonObject* item);
-PythonObject* PyTuple_New(ssize_t size);
-PythonObject* PyCFunction_NewEx(PythonMethod*, PythonObject* self, PythonObject* module);
-PythonObject* PyLong_FromSsize_t(ssize_t);
-ssize_t PyLong_AsSsize_t(PythonObject*);
+extern PythonObject _Py_NoneStruct;
+extern PythonObject *PyExc_OSError, *PyExc_OverflowError, *PyExc_TypeError;
+
 void Py_IncRef(PythonObject*);
 void Py_DecRef(PythonObject*);
+void* PyType_GetSlot(PythonObject* type, int slot);
+int PyObject_IsTrue(PythonObject*);
+PythonObject* PyObject_GetAttrString(PythonObject*, const char* name);
+int PyObject_SetAttrString(PythonObject*, const char* name, PythonObject* value);
+PythonObject* PyObject_CallObject(PythonObject* function, PythonObject* arguments);
+PythonObject* PyImport_ImportModule(const char* name);
+PythonObject* PyModule_New(const char* name);
+PythonObject* PyCFunction_NewEx(PythonMethod*, PythonObject* self, PythonObject* module);
+PythonObject* PyCapsule_New(void* pointer, const char* name, void (*destroy)(PythonObject*));
+void* PyCapsule_GetPointer(PythonObject*, const char* name);
+
+PythonObject* Py_BuildValue(const char* format, ...);
+PythonObject* PyBool_FromLong(long);
+PythonObject* PyLong_FromLongLong(long long);
+PythonObject* PyLong_FromUnsignedLongLong(unsigned long long);
+long long PyLong_AsLongLong(PythonObject*);
+unsigned long long PyLong_AsUnsignedLongLong(PythonObject*);
+PythonObject* PyBytes_FromStringAndSize(const char* data, ssize_t size);
+int PyBytes_AsStringAndSize(PythonObject*, char** data, ssize_t* size);
+PythonObject* PyUnicode_DecodeUTF8(const char* data, ssize_t size, const char* errors);
+PythonObject* PyUnicode_AsEncodedString(PythonObject*, const char* encoding, const char* errors);
+int PyUnicode_FSConverter(PythonObject*, void* result);
+PythonObject* PySequence_Tuple(PythonObject*);
+PythonObject* PyTuple_Pack(ssize_t size, ...);
+ssize_t PyTuple_Size(PythonObject*);
+PythonObject* PyTuple_GetItem(PythonObject*, ssize_t index);
+PythonObject* PyList_New(ssize_t size);
+int PyList_Append(PythonObject* list, PythonObject* item);
+PythonObject* PyDict_New();
+int PyDict_SetItem(PythonObject* dict, PythonObject* key, PythonObject* value);
+
+PythonObject* PyErr_Occurred();
+PythonObject* PyErr_NoMemory();
+PythonObject* PyErr_Format(PythonObject* type, const char* format, ...);
+void PyErr_SetString(PythonObject* type, const char* message);
+void PyErr_SetObject(PythonObject* type, PythonObject* arguments);
+void PyErr_WriteUnraisable(PythonObject* source);
 
 [[gnu::weak]] void* _PyThreadState_UncheckedGet();  // up to Python 3.12
 [[gnu::weak]] void* PyThreadState_GetUnchecked();
 [[gnu::weak]] int _Py_IsFinalizing();  // up to Python 3.12
 [[gnu::weak]] int Py_IsFinalizing();
 void* PyGILState_GetThisThreadState();
+int PyGILState_Ensure();
+void PyGILState_Release(int state);
 void* PyEval_SaveThread();
 void PyEval_RestoreThread(void* state);
 
@@ -54,6 +88,7 @@ void PyEval_RestoreThread(void* state);
 
 namespace memwatch {
 
+constexpr int kFastCall = 0x80;      // METH_FASTCALL
 constexpr int kFreeSlot = 52;        // Py_tp_dealloc
 constexpr int kPropertiesSlot = 73;  // Py_tp_getset
 

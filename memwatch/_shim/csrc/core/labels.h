@@ -10,7 +10,7 @@ namespace memwatch {
 
 using Label = uint32_t;
 
-// The first labels. memwatch/_shim/tracing.py knows kNoModule and kGraphCapture.
+// The first labels. memwatch/_shim/library.py knows kNoModule and kGraphCapture.
 enum : Label { kNoModule, kGraphCapture, kGraphReplay, kOverwrittenReplay, kBackward, kOthers };
 
 enum class Phase : uint8_t { kNone, kForward, kBackward, kOptimizer, kScope, kGraph };

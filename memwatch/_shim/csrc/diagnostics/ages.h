@@ -5,16 +5,19 @@
 #include <map>
 #include <vector>
 
+#include "base/fields.h"
 #include "core/ledger.h"
 
 namespace memwatch::ages {
 
-// memwatch/_shim/inspecting.py reads these. A birth is the device's count of allocations.
+// A birth is the device's count of allocations.
 struct Row {
   int64_t site;
   int64_t first_birth, last_birth;
-  int64_t bytes, largest_bytes;
+  int64_t size_bytes, largest_bytes;
   int64_t earlier_bytes;  // from before the last optimizer step ended
+
+  MEMWATCH_FIELDS(site, first_birth, last_birth, size_bytes, largest_bytes, earlier_bytes)
 };
 
 inline std::vector<Row> read(Ledger& ledger, int64_t last_step_end) {
@@ -26,7 +29,7 @@ inline std::vector<Row> read(Ledger& ledger, int64_t last_step_end) {
       Row& row = by_site.try_emplace(site, Row{site, block.birth, 0, 0, 0, 0}).first->second;
       row.first_birth = std::min(row.first_birth, block.birth);
       row.last_birth = std::max(row.last_birth, block.birth);
-      row.bytes += bytes;
+      row.size_bytes += bytes;
       row.largest_bytes = std::max(row.largest_bytes, block.size);
       if (block.birth <= last_step_end) row.earlier_bytes += bytes;
     });

@@ -8,6 +8,7 @@
 #include <atomic>
 #include <vector>
 
+#include "base/fields.h"
 #include "core/ledger.h"
 #include "core/sites.h"
 
@@ -15,13 +16,14 @@ namespace memwatch {
 
 class PeakTracker final : public BlockObserver {
  public:
-  // memwatch/_shim/inspecting.py reads these.
   struct Row {
     int64_t address;  // 0 once it has been freed
-    int64_t bytes;
+    int64_t size_bytes;
     int64_t serial;
     int64_t site;
     int64_t account;
+
+    MEMWATCH_FIELDS(address, size_bytes, serial, site, account)
   };
 
   // Calls `action` with the ledger's tracker and table, under its lock, if it has a tracker.

@@ -25,12 +25,6 @@ constexpr int kMaxQuickDeaths = 3;
 std::atomic<bool> is_attending{false}, may_warn{false};
 const ForkHandler fork_handler([] { is_attending = false; });
 
-std::vector<std::string> copy_of(const char* const* texts) {
-  std::vector<std::string> copies;
-  while (*texts != nullptr) copies.emplace_back(*texts++);
-  return copies;
-}
-
 // As a container's first process does. A server that detached itself would become its child.
 bool adopts_orphans() {
   int is_subreaper = 0;
@@ -63,8 +57,9 @@ class Connection {
 
 class Attendance {
  public:
-  Attendance(const char* name, const char* const* command, const char* const* environment)
-      : name_(name), command_(copy_of(command)), environment_(copy_of(environment)) {}
+  Attendance(const std::string& name, const std::vector<std::string>& command,
+             const std::vector<std::string>& environment)
+      : name_(name), command_(command), environment_(environment) {}
 
   void join() try {
     while (!has_given_up_ && !connection_) {
@@ -122,8 +117,8 @@ class Attendance {
 
 }  // namespace
 
-void join(const char* name, const char* const* command, const char* const* environment,
-          bool has_record) {
+void join(const std::string& name, const std::vector<std::string>& command,
+          const std::vector<std::string>& environment, bool has_record) {
   may_warn = has_record;
   const bool stays = has_record || adopts_orphans();
   if (stays && is_attending.exchange(true)) return;

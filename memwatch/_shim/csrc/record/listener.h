@@ -5,15 +5,17 @@
 // descriptors or waits for its children never meets any of this.
 #pragma once
 
+#include <string>
+#include <vector>
+
 namespace memwatch::listener {
 
 // `name` is the server's abstract Unix socket. `command`, run with one more argument of "stay" or
 // "detach", starts a server, and closes its stdout once that listens or it has printed why not.
-// Both lists end with null.
 //
 // A process with no record is silent, and keeps no thread unless it adopts orphans. One with a
 // record restarts a server that is killed, and warns once if it cannot.
-void join(const char* name, const char* const* command, const char* const* environment,
-          bool has_record);
+void join(const std::string& name, const std::vector<std::string>& command,
+          const std::vector<std::string>& environment, bool has_record);
 
 }  // namespace memwatch::listener

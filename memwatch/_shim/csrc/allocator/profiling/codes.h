@@ -13,7 +13,7 @@ namespace memwatch {
 
 class Codes {
  public:
-  // As in memwatch/_shim/profiling.py. A file belongs to the longest prefix that it has.
+  // A file belongs to the longest prefix that it has.
   enum Owner : char { kUser = 'u', kLibrary = 'l', kCompiler = 'c' };
   std::vector<std::pair<std::string, Owner>> prefixes;
 

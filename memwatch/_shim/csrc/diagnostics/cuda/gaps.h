@@ -3,18 +3,20 @@
 
 #include <vector>
 
+#include "base/fields.h"
 #include "core/ledger.h"
 #include "torch/cuda/native.h"
 
 namespace memwatch::cuda::gaps {
 
-// memwatch/_shim/inspecting.py reads these.
 struct Row {
   int64_t free_bytes;
   int64_t stream;
   int64_t is_large, is_expandable;
   int64_t used_bytes;
   int64_t site;  // of its largest block in use
+
+  MEMWATCH_FIELDS(free_bytes, stream, is_large, is_expandable, used_bytes, site)
 };
 
 inline std::vector<Row> read(int device) {

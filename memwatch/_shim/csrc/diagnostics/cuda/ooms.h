@@ -11,7 +11,6 @@
 
 namespace memwatch::cuda::ooms {
 
-// memwatch/_shim/inspecting.py reads this.
 struct Facts {
   int64_t device = 0;
   int64_t requested_bytes = 0;
@@ -19,7 +18,7 @@ struct Facts {
   int64_t unix_ns = 0;
   int64_t thread = 0;
   int64_t is_in_backward = 0;
-  int64_t is_likely_retried = 0;
+  int64_t is_likely_retried = 0;  // by torch itself, with a smaller request
   int64_t tensor_bytes = 0;  // what was asked for, before the allocator rounded it up to a segment
   int64_t site = 0;
   int64_t stream = 0;
