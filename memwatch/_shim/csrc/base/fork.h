@@ -1,5 +1,6 @@
 // A forked child has none of its parent's other threads, so a lock that one of them held stays
 // held. Each subsystem therefore holds its lock across a fork, or starts afresh in the child.
+// A handler cannot throw, so it makes the new state where the old one was, and allocates nothing.
 #pragma once
 
 #include <pthread.h>

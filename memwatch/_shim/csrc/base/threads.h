@@ -3,19 +3,38 @@
 
 #include <pthread.h>
 #include <signal.h>
+#include <sys/mman.h>
 
 #include <atomic>
+#include <cerrno>
 #include <chrono>
 #include <condition_variable>
 #include <cstdint>
 #include <mutex>
+#include <system_error>
 #include <thread>
 
 namespace memwatch::threads {
 
+// glibc aborts the process if a new thread gets its stack, and then no memory for its thread-local
+// variables. So this throws unless there is room for both.
+inline void require_room_for_a_thread() {
+  size_t stack_bytes = 0;
+  if (pthread_attr_t defaults; pthread_getattr_default_np(&defaults) == 0) {
+    pthread_attr_getstacksize(&defaults, &stack_bytes);
+    pthread_attr_destroy(&defaults);
+  }
+  const size_t bytes = stack_bytes + (4 << 20);
+  void* const room = mmap(nullptr, bytes, PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (room == MAP_FAILED) throw std::system_error(errno, std::generic_category());
+  munmap(room, bytes);
+}
+
 // A thread inherits its maker's mask, and must not take the signals that the job is waiting for.
+// Throws if no thread can be started.
 template <class Work>
 void start(Work work) {
+  require_room_for_a_thread();
   struct SignalsBlocked {
     sigset_t previous;
     SignalsBlocked() noexcept {
@@ -27,7 +46,11 @@ void start(Work work) {
   } const blocked;
   std::thread([work] {
     pthread_setname_np(pthread_self(), "memwatch");
-    work();
+    try {
+      work();
+    } catch (const std::exception&) {
+      // It ends this thread, and must not end the job.
+    }
   }).detach();
 }
 

@@ -46,7 +46,10 @@ class Worker {
     const auto done = std::make_shared<threads::Event>();
     // Packaged, so that the event is set even if the task throws.
     const auto work = std::make_shared<std::packaged_task<void()>>(std::move(task));
-    post([done, work] { (*work)(), done->set(); });
+    post([done, work] {
+      (*work)();
+      done->set();
+    });
     return done->wait_until(until);
   }
 
@@ -75,7 +78,11 @@ class Worker {
         busy_since = Clock::now();
         if (tasks.empty()) {
           lock.unlock();
-          turn();
+          try {
+            turn();
+          } catch (const std::exception&) {
+            // The thread must go on, since others wait for its tasks.
+          }
           next_turn = Clock::now() + period;
         } else {
           auto task = std::move(tasks.front());

@@ -1,6 +1,5 @@
 #include "core/sites.h"
 
-#include <cstdlib>
 #include <cstring>
 #include <functional>
 #include <type_traits>
@@ -18,13 +17,6 @@ std::string_view bytes_of(const Item& item) {
 }
 std::string_view bytes_of(std::string_view text) { return text; }
 
-// A page of zeros takes no memory until it is written.
-template <class Item>
-Item* zeros(size_t count) {
-  if (void* const memory = std::calloc(count, sizeof(Item))) return static_cast<Item*>(memory);
-  throw std::bad_alloc();
-}
-
 // Id 0 is never given out.
 template <class Item, size_t kRoom>
 class Table {
@@ -38,18 +30,20 @@ class Table {
     for (; ids_[place %= 2 * kRoom] != 0; ++place) {
       if (bytes_of(items_[ids_[place]]) == bytes_of(item)) return ids_[place];
     }
-    if (size_ == kRoom) throw Full();
-    items_[size_] = keep(size_);
-    return ids_[place] = size_++;
+    const uint32_t id = last_id_ + 1;
+    if (id == kRoom) throw Full();
+    items_[id] = keep(id);
+    last_id_ = id;
+    return ids_[place] = id;
   }
   uint32_t intern(const Item& item) {
     return intern(item, [&](uint32_t) { return item; });
   }
 
  private:
-  Item* const items_ = zeros<Item>(kRoom);
-  uint32_t* const ids_ = zeros<uint32_t>(2 * kRoom);
-  uint32_t size_ = 1;
+  Item items_[kRoom]{};
+  uint32_t ids_[2 * kRoom]{};
+  uint32_t last_id_ = 0;
 };
 
 struct Tables {
@@ -57,11 +51,13 @@ struct Tables {
   Table<Frame, kMaxFrames> frames;
   Table<Stack, kMaxStacks> stacks;
   Table<Site, kMaxSites> sites;
-  std::atomic<Kind>* const kinds = zeros<std::atomic<Kind>>(kMaxSites);
-  char* const characters = zeros<char>(kMaxTextBytes);
+  std::atomic<Kind> kinds[kMaxSites]{};
+  char characters[kMaxTextBytes]{};
   size_t text_bytes = 0;
 };
-Tables& tables = *new Tables;
+// Zeros, which take no memory until they are written. If there is no room for them dlopen fails,
+// where an allocation that failed in a static initialiser would abort the job.
+Tables tables;
 
 [[maybe_unused]] const bool has_first_sites = [] {
   const auto add = [](const char* name, Kind kind) {

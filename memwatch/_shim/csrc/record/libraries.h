@@ -17,8 +17,8 @@ struct State {
   Mutex<LockRank::kLeaf> mutex;
   std::map<int, Bytes> by_device;
 };
-inline State* state = new State;
-inline const ForkHandler fork_handler([] { state = new State; });
+inline State* const state = new State;
+inline const ForkHandler fork_handler([] { new (state) State; });
 
 inline void set_bytes(int device, const std::string& name, int64_t bytes) {
   std::lock_guard guard(state->mutex);

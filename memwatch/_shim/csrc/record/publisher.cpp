@@ -26,7 +26,7 @@ struct State {
   Mutex<LockRank::kPublication> current_mutex;
   std::shared_ptr<Publication> current;
 };
-State* state = new State;
+State* const state = new State;
 
 // Python's code must run with the job's descriptors, and a thread inherits its maker's.
 void answer() noexcept try {
@@ -80,7 +80,8 @@ const ForkHandler fork_handler(
       state->current_mutex.unlock();
       if (!in_child) return;
       // A child that kept the file open would keep its parent's record looking alive.
-      const auto& parents = std::exchange(state, new State)->current;
+      Publication* const parents = state->current.get();
+      new (state) State;
       if (parents && parents->is_in_the_jobs_table) parents->record->file.reset();
       RecordFile::forget_parents_past();
     });

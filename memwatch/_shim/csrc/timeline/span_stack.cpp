@@ -8,7 +8,7 @@
 
 #include <algorithm>
 #include <cstring>
-#include <deque>
+#include <list>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -115,7 +115,7 @@ struct Registry {
   Mutex<LockRank::kSpanRegistry> mutex;
   std::set<std::shared_ptr<Thread>> threads;
   std::map<uint64_t, std::shared_ptr<CallLog>> calls;  // by autograd's id of the thread
-  std::deque<uint64_t> ended;
+  std::list<uint64_t> ended;  // not a deque, which allocates as a fork handler makes it
   std::map<uint64_t, Scope> scopes;
   uint64_t last_scope = 0;
   std::set<uint64_t> tracks_in_use;
@@ -127,7 +127,7 @@ struct Registry {
     return track;
   }
 };
-Registry* registry = new Registry;
+Registry* const registry = new Registry;
 
 Track::Kind kind_of_this_thread() {
   if (syscall(SYS_gettid) == getpid()) return Track::kMainThread;
@@ -157,7 +157,11 @@ class Registration {
     thread->account = nullptr;
     registry->threads.erase(thread);
     registry->tracks_in_use.erase(thread->track.key());
-    registry->ended.push_back(id_);
+    try {
+      registry->ended.push_back(id_);
+    } catch (const std::bad_alloc&) {
+      registry->calls.erase(id_);
+    }
     if (registry->ended.size() > kEndedThreadsKept) {
       registry->calls.erase(registry->ended.front());
       registry->ended.pop_front();
@@ -170,7 +174,8 @@ class Registration {
 thread_local Registration registration;
 
 const ForkHandler fork_handler([] {
-  const uint64_t last_scope = std::exchange(registry, new Registry)->last_scope;
+  const uint64_t last_scope = registry->last_scope;
+  new (registry) Registry;
   registry->last_scope = last_scope;
   new (&registration.thread) std::shared_ptr<Thread>();
   new (&current_account) CurrentAccount();

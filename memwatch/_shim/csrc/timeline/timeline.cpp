@@ -95,10 +95,10 @@ struct Timelines {
     if (seeds.erase(seed) != 0 && seeds.empty()) session.reset();
   }
 };
-Timelines* timelines = new Timelines;
+Timelines* const timelines = new Timelines;
 
 // The files are the parent's, and its worker may be in the middle of a write.
-const ForkHandler fork_handler([] { timelines = new Timelines; });
+const ForkHandler fork_handler([] { new (timelines) Timelines; });
 
 }  // namespace
 

@@ -33,7 +33,7 @@ struct Shared {
   std::vector<std::shared_ptr<Graph>> forgotten;
   bool has_reader = false;
 };
-Shared* shared = new Shared;
+Shared* const shared = new Shared;
 
 struct Reader {
   std::atomic<int> finishing{0};
@@ -43,13 +43,14 @@ struct Reader {
   std::map<DeviceIndex, Clock> clocks;
   bool is_halted = false;
 };
-Reader* reader = new Reader;
+Reader* const reader = new Reader;
 
 // The child has no reader's thread, and cannot use CUDA if its parent has.
 const ForkHandler fork_handler([] {
-  const int depth = std::exchange(shared, new Shared)->max_depth;
+  const int depth = shared->max_depth;
+  new (shared) Shared;
   shared->max_depth = native != nullptr && native->initialized() ? 0 : depth;
-  reader = new Reader;
+  new (reader) Reader;
 });
 
 // Returns how many points are still unread.

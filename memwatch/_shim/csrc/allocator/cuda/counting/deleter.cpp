@@ -62,10 +62,13 @@ bool anything_is_due() noexcept {
   return ledger_of(home).prepare_free(address) && (thread.freeing = address);
 }
 
-[[gnu::noinline]] void free_with_care(void* address) {
+[[gnu::noinline]] void free_with_care(void* address) try {
   if (address == nullptr || is_forked_child) return;
   workspaces::take_over(address) ? free_unused_workspaces() : free_now(address, std::nullopt);
   give_back_what_is_due();
+} catch (const std::bad_alloc&) {
+  // A deleter runs in destructors. With a claim lost, no early release is known to be safe.
+  pools::flags.releasing = false;
 }
 
 }  // namespace

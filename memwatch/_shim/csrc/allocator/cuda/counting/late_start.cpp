@@ -58,7 +58,7 @@ void on_reserved_bytes(int64_t bytes) noexcept {
 }
 
 // The shim's deleter has unlisted the block, unless the free went round it.
-void count_free(DeviceIndex device, void* address) {
+void count_free(DeviceIndex device, void* address) noexcept try {
   Ledger& ledger = ledger_of(device);
   if (const Call* const call = Call::innermost(); call && call->kind == Call::kFree) {
     ledger.set_cached_allocated(pending.allocated, call->subject, call->charge);
@@ -69,6 +69,8 @@ void count_free(DeviceIndex device, void* address) {
   if (!block || block->pool == kNoPool) return;
   retention::claim({device, block->pool}, *block);
   pools::block_was_freed(device, *block);
+} catch (const std::bad_alloc&) {
+  pools::flags.releasing = false;  // with a claim lost, no early release is known to be safe
 }
 
 void on_trace(const TraceEntry& entry) noexcept {

@@ -106,10 +106,12 @@ void capture_is_ending(graphs::Name graph) noexcept {
   }
 }
 
-void graph_is_going(graphs::Name graph) noexcept {
+void graph_is_going(graphs::Name graph) noexcept try {
   if (deleter::is_forked_child || !graphs::is_going(graph)) return;
   pools::look_again_at_claims();
   deleter::give_back_what_is_due();
+} catch (const std::bad_alloc&) {
+  // The pool stays for longer, as it does in stock torch.
 }
 
 void capture_has_failed() {

@@ -171,7 +171,11 @@ bool take_over(void* block) noexcept {
   workspace.is_held_back = true;
   if (workspace.home && !workspace.is_this_threads()) {
     const Launch launch{workspace.home->thread, workspace.handle, graphs::now()};
-    workspace.launch = known.launches.emplace_back(std::make_shared<Launch>(launch));
+    try {
+      workspace.launch = known.launches.emplace_back(std::make_shared<Launch>(launch));
+    } catch (const std::bad_alloc&) {
+      known.by_address.erase(found);  // the block is never freed, since a matmul may yet use it
+    }
   }
   return true;
 }

@@ -138,7 +138,7 @@ void* allocate(size_t size, DeviceIndex device, cudaStream_t stream, Charge char
   return address;
 }
 
-bool free(void* address) noexcept {
+bool free(void* address) noexcept try {
   std::optional<Allocation> block = take(address);
   if (!block) return false;
   if (const auto* sanitizer = c10::impl::GPUTrace::get_trace()) {
@@ -154,6 +154,8 @@ bool free(void* address) noexcept {
   }
   tell_profiler(address, -static_cast<int64_t>(block->size), block->device);
   return true;
+} catch (const std::bad_alloc&) {
+  return true;  // a free that cannot be deferred is never made
 }
 
 bool has_live_blocks() noexcept { return live_count.load(std::memory_order_relaxed) != 0; }
