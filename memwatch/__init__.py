@@ -47,10 +47,28 @@ if TYPE_CHECKING:
     from memwatch._version import __version__ as __version__
 else:
 
+    def _failing_enable(error: Exception) -> object:
+        """Stands in for an enable() that could not be imported, since that never raises."""
+        from memwatch._errors import unwatched_message, warn
+
+        message = unwatched_message(error)
+
+        def enable() -> bool:
+            warn(message)
+            return False
+
+        return enable
+
     def __getattr__(name: str) -> object:
         if name not in _MODULE_OF:
             raise AttributeError(f"module 'memwatch' has no attribute {name!r}")
-        value = globals()[name] = getattr(__import__(_MODULE_OF[name], fromlist=[name]), name)
+        try:
+            module = __import__(_MODULE_OF[name], fromlist=[name])
+        except Exception as error:  # as when no descriptor or memory is left
+            if name != "enable":
+                raise
+            return _failing_enable(error)
+        value = globals()[name] = getattr(module, name)
         return value
 
     def __dir__() -> list[str]:

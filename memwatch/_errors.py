@@ -1,5 +1,6 @@
 """The two ways in which memwatch reports a fault: an exception, or one line on stderr."""
 
+import _signal  # type: ignore[import-not-found]  # built in, so it needs no descriptor
 import os
 import sys
 
@@ -18,9 +19,7 @@ def reraise_if_from_job(error: BaseException | None) -> None:
 
     Such a frame is in the traceback. It is an installed handler, or has its caller as an argument.
     """
-    import signal
-
-    installed = [getattr(signal.getsignal(n), "__code__", None) for n in range(1, signal.NSIG)]
+    installed = [getattr(_signal.getsignal(n), "__code__", None) for n in range(1, _signal.NSIG)]
     while error is not None:
         entry = error.__traceback__
         while entry is not None and entry.tb_next is not None:
@@ -41,6 +40,8 @@ def describe(error: BaseException) -> str:
     reraise_if_from_job(error)
     if isinstance(error, MemwatchError):
         return str(error)
+    if isinstance(error, MemoryError):
+        return "The process has too little host memory left."
     return f"Unexpected {type(error).__name__}: {error}."
 
 
@@ -65,15 +66,26 @@ def write_stderr(text: str) -> None:
             stream.flush()
         # If descriptor 2 is not inheritable, the job has closed stderr and opened a file there.
         elif os.get_inheritable(2):
-            from memwatch._threads import call_with_timeout
-
-            # Unbuffered, since a failed flush at exit would change the exit status. On a thread
-            # that blocks signals, so that a closed pipe raises no SIGPIPE.
-            data = text.encode(stream.encoding, "backslashreplace")
-            call_with_timeout(lambda: os.write(2, data), _TIMEOUT_SECONDS)
+            _write_unbuffered(text.encode(stream.encoding, "backslashreplace"))
     except Exception as error:
         reraise_if_from_job(error)
 
 
+def _write_unbuffered(data: bytes) -> None:
+    """A buffer that failed to flush at exit would change the exit status."""
+    try:
+        from memwatch._threads import call_with_timeout
+    except Exception as error:  # no descriptor or memory is left
+        reraise_if_from_job(error)
+        os.write(2, data)
+    else:
+        # On a thread that blocks signals, so that a closed pipe raises no SIGPIPE.
+        call_with_timeout(lambda: os.write(2, data), _TIMEOUT_SECONDS)
+
+
+def unwatched_message(cause: BaseException) -> str:
+    return f"{describe(cause)} The job runs on unwatched."
+
+
 def warn_unwatched(cause: BaseException) -> None:
-    warn(f"{describe(cause)} The job runs on unwatched.")
+    warn(unwatched_message(cause))
