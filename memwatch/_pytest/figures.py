@@ -14,8 +14,7 @@ from memwatch._pytest.baseline import Environment, Peak, Peaks, largest
 from memwatch._pytest.caches import Allocation
 from memwatch._record import profile
 from memwatch._runtime import counting, devices
-from memwatch._shim.inspecting import Block
-from memwatch._shim.library import CPU
+from memwatch._shim.library import CPU, Block
 from memwatch._text import plural, printable
 
 _MAX_CODE_LENGTH = 60
@@ -38,7 +37,7 @@ def environment_of(numbers: Iterable[int]) -> Environment:
 
 def read_peaks(numbers: list[int]) -> tuple[Peaks, dict[str, str]]:
     """Also gives each line's name with its present number. Call it before tracking stops."""
-    shim, peaks, places = counting.library().inspecting, {}, {}
+    shim, peaks, places = counting.library(), {}, {}
 
     def by_line(blocks: list[Block]) -> Counter[str]:
         by_site, lines = Counter[int](), Counter[str]()
@@ -55,7 +54,7 @@ def read_peaks(numbers: list[int]) -> tuple[Peaks, dict[str, str]]:
         if (peak_bytes := shim.tracked_peak(number)) > 0:
             # A cache that is small beside this test's peak may be large beside another test's.
             kept = largest(by_line(shim.tracked_blocks(number)))
-            lines = largest(by_line(shim.tracked_blocks(number, at_peak=True)), peak_bytes)
+            lines = largest(by_line(shim.tracked_blocks_at_peak(number)), peak_bytes)
             peaks[devices.name_of(number)] = Peak(peak_bytes, lines, kept)
     return peaks, places
 
@@ -63,16 +62,16 @@ def read_peaks(numbers: list[int]) -> tuple[Peaks, dict[str, str]]:
 def read_allocations(device: str, test_function: str) -> list[Allocation]:
     """Call it before tracking stops."""
     shim, number = counting.library(), devices.number_of(device)
-    kept = {block.serial: block for block in shim.inspecting.tracked_blocks(number)}
-    at_peak = {b.serial: b for b in shim.inspecting.tracked_blocks(number, at_peak=True)}
-    live_sites = profile.decode(shim.profiling.read(number, False))[0].numbered if kept else {}
+    kept = {block.serial: block for block in shim.tracked_blocks(number)}
+    at_peak = {b.serial: b for b in shim.tracked_blocks_at_peak(number)}
+    live_sites = profile.decode(shim.read_profile(number, False))[0].numbered if kept else {}
 
     def is_the_test(function: str) -> bool:
         return function.rpartition(".")[2] == test_function
 
     @cache
     def describe(site: int) -> Allocation:
-        place = shim.profiling.place_of(site)
+        _, _, function, file = shim.place_of(site)
         callers = set()
         for frame in reversed(live_sites[site].stack if site in live_sites else ()):
             if is_the_test(frame.function):
@@ -80,16 +79,16 @@ def read_allocations(device: str, test_function: str) -> list[Allocation]:
             callers.add((frame.file, frame.function))
         return Allocation(
             line=_names_of(site)[0],
-            function=(place.file, place.function),
+            function=(file, function),
             size_bytes=0,
             serial=0,
             is_at_peak=False,
-            is_in_test_function=is_the_test(place.function),
+            is_in_test_function=is_the_test(function),
             callers=frozenset(callers),
         )
 
     def is_alive(address: int, origin: int) -> bool:
-        return shim.profiling.origin_of_block(number, address) == origin
+        return bool(shim.origin_of_block(number, address) == origin)
 
     allocations = []
     for serial, block in sorted((at_peak | kept).items()):
@@ -97,7 +96,7 @@ def read_allocations(device: str, test_function: str) -> list[Allocation]:
             size_bytes=block.size_bytes, serial=serial, is_at_peak=serial in at_peak
         )
         if serial in kept:
-            origin = shim.profiling.origin_of_block(number, block.address)
+            origin = shim.origin_of_block(number, block.address)
             allocation = allocation._replace(is_alive=partial(is_alive, block.address, origin))
         allocations.append(allocation)
     return allocations
@@ -105,11 +104,11 @@ def read_allocations(device: str, test_function: str) -> list[Allocation]:
 
 def _names_of(site: int) -> tuple[str, str]:
     """Without its line number, and with it."""
-    phase, line, function, file = counting.library().profiling.place_of(site)
+    phase, line, function, file = counting.library().place_of(site)
     if not file:
         name = "a backward pass" if phase == "backward" else function or "no Python code"
         return name, name
-    code = " ".join(linecache.getline(file, int(line)).split())[:_MAX_CODE_LENGTH]
+    code = " ".join(linecache.getline(file, line).split())[:_MAX_CODE_LENGTH]
     start = "the backward of " * (phase == "backward") + os.path.basename(file)
     end = f" in {function.rpartition('.')[2]}" + f": {code}" * bool(code)
     return printable(start + end), printable(f"{start}:{line}{end}")

@@ -70,7 +70,7 @@ class Poller:
 
     def _look_at(self, gpu: int) -> None:
         for name, size_bytes in library_bytes(gpu).items():
-            self._shim.profiling.set_library_bytes(gpu, name.encode(), size_bytes)
+            self._shim.set_library_bytes(gpu, name, size_bytes)
         meter = self._meters.setdefault(gpu, ContextMeter(lambda: self._read_context(gpu)))
         if not meter.is_done and (context_bytes := meter.measure()):
             self.context_bytes[self._gpus[gpu].name] = context_bytes
@@ -78,7 +78,7 @@ class Poller:
                 if self._record.exists():
                     path = self._record.with_suffix(context.SUFFIX)
                     data = context.encode(self.context_bytes)
-                    folder.write_atomically(path, data, self._shim.files.create)
+                    folder.write_atomically(path, data, self._shim.create_file)
 
     def _read_context(self, gpu: int) -> int | None:
         pool_bytes = sum(library_bytes(gpu).values())
