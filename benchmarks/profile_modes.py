@@ -28,7 +28,7 @@ def measure(step: steps.Step, seconds: float) -> dict[str, list[float]]:
     generator, end = random.Random(0), time.monotonic() + seconds
     while time.monotonic() < end:
         for name in generator.sample(list(MODES), len(MODES)):
-            counting.library().start_profiling(PROFILE_MODES.index(MODES[name]))
+            counting.library().start_profiling(PROFILE_MODES.index(MODES[name]), False)
             for _ in range(2):  # the first frees what the last mode had listed
                 began = time.perf_counter()
                 step()

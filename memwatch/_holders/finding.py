@@ -112,18 +112,21 @@ class Findings(NamedTuple):
     is_complete: bool  # or a part of the search ran out of time
 
 
-def module_that_allocated(block: Held) -> str | None:
-    if counting.tracing is None:
+def _origin(block: Held) -> str | None:
+    """Such as "fc1 (forward) at train.py:8 in main". MEMWATCH_MODULES leaves the line out."""
+    if not block.site:
         return None
-    account = counting.library().account_of_block(devices.number_of(block.device), block.address)
-    return "{} ({})".format(*counting.tracing.account_name(account)) if account else None
+    module, line = profiling.describe_module(block.site), profiling.describe_site(block.site)
+    if module and line and not profiling.shows_modules:
+        return f"{module} at {line}"
+    return module or line
 
 
 def find(
     is_wanted: Callable[[str, int], bool],
     start: Start,
     seconds: float,
-    allocated_by: Callable[[Held], str | None] = module_that_allocated,
+    allocated_by: Callable[[Held], str | None] = _origin,
     stopped_threads: Sequence[int] = (),
     should_continue: Callable[[], bool] = lambda: True,
     expected_bytes: int = 0,
@@ -183,7 +186,7 @@ def find_on_search_thread(
     is_wanted: Callable[[str, int], bool],
     start: Start,
     seconds: float,
-    allocated_by: Callable[[Held], str | None] = module_that_allocated,
+    allocated_by: Callable[[Held], str | None] = _origin,
 ) -> Findings:
     safe_node_reader()  # builds the shim on this thread, where that can be interrupted
     return run_on_search_thread(

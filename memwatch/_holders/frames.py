@@ -7,6 +7,7 @@ frame's own slots, whose layout in those versions is final.
 
 import ctypes
 import gc
+import inspect
 import sys
 from types import CellType, FrameType
 from typing import Any
@@ -16,6 +17,12 @@ _SLOTS = ctypes.POINTER(ctypes.py_object)
 # In Python 3.11 and 3.12, a frame object's second member points to a _PyInterpreterFrame.
 _INNER_FRAME = object.__basicsize__ + _WORD
 _WORDS_BEFORE_LOCALSPLUS = 9
+
+
+def visible_variables(frame: FrameType) -> dict[str, Any]:
+    """With the globals, which are all that the frame of a module has."""
+    is_a_functions = frame.f_code.co_flags & inspect.CO_OPTIMIZED
+    return {**frame.f_globals, **(variables_of(frame) if is_a_functions else {})}
 
 
 def variables_of(frame: FrameType) -> dict[str, Any]:

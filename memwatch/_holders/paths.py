@@ -19,6 +19,7 @@ from memwatch._runtime.objects import own_attributes
 _SEQUENCES: tuple[Any, ...] = (list, tuple, deque, set, frozenset)
 _DEAD_ENDS = (types.ModuleType, types.FrameType, types.CodeType)
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
+_MAX_LENGTH_OF = vars(deque)["maxlen"].__get__
 _BATCH_SIZE = 256
 # A long list of numbers yields no member, so it would never fill a batch and let others go on.
 _MAX_MEMBERS = 1_000_000
@@ -84,9 +85,10 @@ def _members(value: Any, path: Path) -> Iterator[tuple[Any, Path]]:
                 yield member, path.then(f"[{name}]", pattern, collected=is_key_of_an_item)
     for base in _SEQUENCES:
         if issubclass(kind, base):
+            is_bounded = base is tuple or (base is deque and _MAX_LENGTH_OF(value) is not None)
             for index, member in enumerate(islice(base.__iter__(value), _MAX_MEMBERS)):
                 if gc.is_tracked(member):
-                    yield member, path.then(f"[{index}]", "[*]", collected=base is not tuple)
+                    yield member, path.then(f"[{index}]", "[*]", collected=not is_bounded)
     if kind is dict or kind in _SEQUENCES:
         return
     attributes = own_attributes(value)

@@ -6,7 +6,7 @@ from memwatch._errors import MemwatchError
 from memwatch._profile.profile import Profile
 from memwatch._record import profile as stored
 from memwatch._record.statistics import UNKNOWN
-from memwatch._runtime import counting, devices, profiling
+from memwatch._runtime import counting, devices, optimizers, profiling
 from memwatch._runtime.devices import DeviceLike
 from memwatch._runtime.dynamo import breaks_the_graph
 from memwatch._settings import current_settings
@@ -21,13 +21,14 @@ def profile(device: DeviceLike = None, *, at: Literal["now", "peak"] = "now") ->
     if at not in ("now", "peak"):
         raise ValueError(f"`at` must be 'now' or 'peak', not {at!r}.")
     number = devices.number_of(device)
+    if (wanted := current_settings().profile) == "off":
+        raise MemwatchError("Profiles are turned off by MEMWATCH_PROFILE. Unset it.")
     if profiling.mode == "off":
-        if (wanted := current_settings().profile) == "off":
-            raise MemwatchError("Profiles are turned off by MEMWATCH_PROFILE. Unset it.")
         counting.start(devices.kind_of(number))
         profiling.start(wanted or "exact")
     shim = counting.start(devices.kind_of(number))
     if shim.read_snapshot(number)[0] == UNKNOWN:
         raise counting.allocator_replaced_error()
+    optimizers.note_new_states()
     data = shim.read_profile(number, at == "peak")
     return Profile._of(stored.decode(data)[0])

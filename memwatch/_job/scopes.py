@@ -9,7 +9,7 @@ from torch.compiler import is_dynamo_compiling
 
 from memwatch._errors import MemwatchError
 from memwatch._record.statistics import SNAPSHOT_NAMES, UNKNOWN
-from memwatch._runtime import counting, devices
+from memwatch._runtime import counting, devices, profiling
 from memwatch._runtime.devices import DeviceLike
 from memwatch._runtime.dynamo import (
     assume_constant_result,
@@ -36,8 +36,7 @@ class _Run:
         self._window, figures = shim.open_window(self._number)
         self._entry_bytes: int = figures[_ALLOCATED]
         self.final: Figures | None = None
-        tracing = counting.tracing
-        self._span = tracing.open_scope(tracing.scope_label(name)) if tracing else 0
+        self._span = shim.open_scope(name) if counting.tracing or profiling.shows_modules else 0
         if shim.read_window(self._number, self._window)[_ALLOCATED] == UNKNOWN:
             self.end()
             raise counting.allocator_replaced_error()

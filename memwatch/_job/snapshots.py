@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 
 from memwatch._errors import MemwatchError, warn_unwatched
 from memwatch._record.statistics import SNAPSHOT_NAMES, UNKNOWN
-from memwatch._runtime import counting, devices
+from memwatch._runtime import counting, devices, profiling
 from memwatch._runtime.devices import DeviceLike
 from memwatch._runtime.dynamo import breaks_the_graph, never_compiled
 from memwatch._settings import torch_env_disables_caching
@@ -147,8 +147,8 @@ def snapshot(device: DeviceLike = None) -> Snapshot:
     result = object.__new__(Snapshot)
     values = result.__dict__
     shim, values["device"] = _counted[number]
-    if counting.is_charging:
-        figures, parts = shim.read_balances(number)
+    if profiling.shows_modules:
+        figures, parts = shim.read_modules(number)
         values["modules"] = _largest_first(parts)
     else:
         figures = shim.read_snapshot(number)

@@ -8,9 +8,11 @@ from typing import NamedTuple
 
 from memwatch._holders.finding import Held
 from memwatch._holders.roots import Path
+from memwatch._holders.tensors import GRADIENT
 from memwatch._postmortem.stack import RunningCode
 from memwatch._record.context import FALLBACK_BYTES
 from memwatch._record.profile import Frame, Site
+from memwatch._record.trend import Growth, High
 from memwatch._shim.library import Age, Gap
 
 # The parts of a GPU, besides the roles that tensors have.
@@ -27,6 +29,32 @@ class SiteUse:
     ever_count: int = 0
     age: Age | None = None
     named_bytes: int = 0  # that a variable was found to lead to
+    highs: list[High] = field(default_factory=list)  # with the request's, if this site made it
+    # Whether it keeps growing, by each of the two clocks.
+    by_step: Growth | None = None
+    by_allocation: Growth | None = None
+
+    @property
+    def grown_bytes(self) -> int:
+        return max(
+            (each.size_bytes for each in (self.by_step, self.by_allocation) if each), default=0
+        )
+
+    @property
+    def is_replaced(self) -> bool:
+        """Whether it grows, though its older blocks are gone."""
+        if not self.grown_bytes or not self.age or self.ever_count < self.site.count + 2:
+            return False
+        base_bytes = self.highs[-1].size_bytes - self.grown_bytes
+        start = next(high.allocations for high in self.highs if high.size_bytes > base_bytes)
+        return self.site.count <= 2 or 2 * self.age.first_birth > start + self.highs[-1].allocations
+
+    @property
+    def is_enlarged(self) -> bool:
+        """Whether it grows by replacing its blocks with larger ones."""
+        return self.is_replaced and self.site.size_bytes * self.ever_count > (
+            self.ever_bytes * self.site.count
+        )
 
     @property
     def usual_bytes(self) -> float | None:
@@ -44,6 +72,7 @@ class Pile:
     blocks: list[Held] = field(default_factory=list)
     sites: Counter[SiteUse] = field(default_factory=Counter)  # bytes
     births: list[int] = field(default_factory=list)
+    is_awaited: bool = False  # by a backward pass that is yet to come
 
     @cached_property
     def size_bytes(self) -> int:
@@ -76,7 +105,7 @@ class Cause(NamedTuple):
     site: Site | None = None
 
 
-@dataclass(frozen=True)
+@dataclass
 class Evidence:
     requested_bytes: int  # 0 if it was another library that failed
     ceiling_bytes: int  # the GPU's capacity, or what the memory fraction allows
@@ -85,21 +114,20 @@ class Evidence:
     parts: dict[str, int]
     tensor_bytes: int
     floors: list[list[int]]  # as in OomFacts, each with the level at the OOM added
-    leak_rate: int | None
-    history_seconds: int
+    leak: Growth | None  # as `memwatch top` would say
 
     failed_library: str | None = None
     asker: SiteUse | None = None
     asking_stack: tuple[Frame, ...] = ()
     asked_bytes: int = 0  # the tensor's, where the request is a whole segment's
-    awaits_backward: bool = False  # whether the code that is running goes on to a backward pass
+    awaits_backward: bool = False  # whether a backward pass will go through what is computed
     is_evaluating: bool = False  # whether the model that is running is in eval mode
     running_code: RunningCode = field(default_factory=RunningCode)
     running_parameters: frozenset[int] = frozenset()  # that model's, as owners' ids
 
     # Time goes by the device's count of allocations.
     now: int = 0
-    step_ends: tuple[int, int] = (0, 0)  # the last optimizer step's, and the one's before
+    step_ends: tuple[int, int] = (0, 0)  # the last step's, and the one's before
     sites: list[SiteUse] = field(default_factory=list)
     piles: list[Pile] = field(default_factory=list)
     was_searched: bool = True  # to the end, autograd's graphs included
@@ -108,6 +136,7 @@ class Evidence:
     gaps: list[tuple[Gap, SiteUse | None]] = field(default_factory=list)
     stream: int = 0
     may_expand: bool = True  # whether expandable segments are off, and would harm nothing
+    ignored_variable: str | None = None  # one that asks for them in vain
     context_bytes: int = FALLBACK_BYTES
     libraries: dict[str, int] = field(default_factory=dict)
     silent_libraries: list[str] = field(default_factory=list)
@@ -126,6 +155,21 @@ class Evidence:
     @cached_property
     def blocks(self) -> list[Held]:
         return [block for pile in self.piles for block in pile.blocks]
+
+    @cached_property
+    def training_times(self) -> set[int]:
+        """Times at which a backward pass is known to have been running, or a step ended."""
+        backward = [use for use in self.sites if use.site.phase == "backward"]
+        return {
+            *self.step_ends,
+            *(use.age.last_allocation for use in backward if use.age),
+            *(block.birth for block in self.blocks if block.role == GRADIENT),
+        }
+
+    @cached_property
+    def last_trained(self) -> int:
+        """0 if the job has not trained."""
+        return max(self.training_times)
 
     @cached_property
     def parameter_shapes(self) -> Counter[tuple[int, ...]]:

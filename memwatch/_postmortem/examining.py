@@ -8,22 +8,22 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from memwatch._holders.finding import UNKNOWN_PATH, Findings, Held, find, module_that_allocated
+from memwatch._holders.finding import UNKNOWN_PATH, Findings, Held, find
 from memwatch._holders.roots import Start
 from memwatch._holders.tensors import GRADIENT, PARAMETER, STATE
+from memwatch._postmortem import awaiting, stack, tensors
 from memwatch._postmortem import evidence as part
-from memwatch._postmortem import stack, tensors
 from memwatch._postmortem.evidence import Evidence, SiteUse
 from memwatch._postmortem.foreign import Failure
 from memwatch._postmortem.sharing import Sharing, read_sharing
 from memwatch._postmortem.verdict import judge
 from memwatch._profile.profile import Profile
 from memwatch._record.context import FALLBACK_BYTES
-from memwatch._record.history import DeviceSample
+from memwatch._record.history import DeviceSample, floors_of
 from memwatch._record.layout import SUFFIX, BadRecordError, Device, Process
 from memwatch._record.oom import Holding, OomReport
 from memwatch._record.reader import read_history
-from memwatch._record.trend import leak_rate, seconds_of
+from memwatch._record.trend import find_leak
 from memwatch._runtime import counting, libraries, profiling
 from memwatch._shim.library import OomFacts
 from memwatch._text import printable
@@ -73,8 +73,8 @@ def examine(
         free_bytes = sharing.free_bytes or 0
 
     has_ages = scene.is_unchanged and profiling.mode != "off"
-    ages = shim.read_ages(facts.device, facts.step_ends[0]) if has_ages else []
-    sites = tensors.read_sites(facts.profile, ages) if profiling.mode != "off" else {}
+    ages = shim.read_ages(facts.device) if has_ages else []
+    sites = tensors.read_sites(facts, ages) if profiling.mode != "off" else {}
     found = _search(facts, scene, device, sites) if scene.is_unchanged else None
     history = _history(facts, process, device, record_dir)
 
@@ -91,7 +91,7 @@ def examine(
     piles = tensors.pile_up(found.held, sites) if found else []
     may_try_cycles = found is not None and found.has_gradients
     gaps = shim.read_gaps(facts.device) if scene.is_unchanged and is_used else []
-    is_evaluating, code = stack.is_evaluating(scene.start), stack.RunningCode.of(scene.start)
+    has_foes = any(name in sys.modules for name in _FOES_OF_EXPANDING)
     evidence = Evidence(
         requested_bytes=facts.requested_bytes,
         ceiling_bytes=ceiling_bytes,
@@ -100,16 +100,13 @@ def examine(
         parts=parts,
         tensor_bytes=tensor_bytes,
         floors=[[*scale, figures["allocated_bytes"]] for scale in facts.floors],
-        leak_rate=leak_rate(history),
-        history_seconds=seconds_of(history),
+        leak=find_leak(floors_of(history)),
         failed_library=scene.failure.library if scene.failure else None,
         asker=asker,
         asking_stack=asker.site.stack if asker else stack.stack_of(scene.start),
         asked_bytes=facts.tensor_bytes,
-        awaits_backward=bool(facts.is_in_backward)
-        or (not is_evaluating and code.goes_on_to_backward()),
-        is_evaluating=is_evaluating,
-        running_code=code,
+        is_evaluating=stack.is_evaluating(scene.start),
+        running_code=stack.RunningCode.of(scene.start),
         running_parameters=stack.running_parameters(scene.start),
         now=figures["allocations"],
         step_ends=facts.step_ends,
@@ -119,13 +116,18 @@ def examine(
         cycles=tensors.find_cycles(piles, ceiling_bytes // 10) if may_try_cycles else {},
         gaps=[(gap, sites.get(gap.site)) for gap in gaps],
         stream=facts.stream,
-        may_expand=_may_expand(),
+        may_expand=not (facts.has_expandable_segments or has_foes),
+        ignored_variable=None if facts.has_expandable_segments else _variable_that_expands(),
         context_bytes=context_bytes,
         libraries=pools,
         silent_libraries=libraries.silent_libraries(facts.device) if scene.is_unchanged else [],
         neighbours=sharing.neighbours,
         other_ranks=sharing.other_ranks,
     )
+    evidence.awaits_backward = bool(facts.is_in_backward) or awaiting.is_backward_coming(
+        evidence, scene.start, bool(facts.is_recorded)
+    )
+    awaiting.mark_awaited_piles(evidence, scene.start)
     name, reason, next_step = judge(evidence)
     lines = Profile(device.name, "now", tuple(use.site for use in uses), 0).by("line")
     return OomReport(
@@ -163,7 +165,8 @@ def _search(
 ) -> Findings | None:
     def allocated_by(block: Held) -> str | None:
         use = sites.get(block.site)
-        return module_that_allocated(block) or (use.site.line if use else None)
+        module = profiling.describe_module(block.site) if profiling.shows_modules else None
+        return module or (use.site.line if use else None)
 
     with suppress(Exception):  # the rest of the report is worth more than nothing
         return find(
@@ -195,10 +198,11 @@ def _history(
     return []
 
 
-def _may_expand() -> bool:
-    options = ",".join(os.environ.get(f"PYTORCH_{kind}ALLOC_CONF", "") for kind in ("", "CUDA_"))
-    is_on = "expandable_segments:True" in options.replace(" ", "")
-    return not is_on and not any(name in sys.modules for name in _FOES_OF_EXPANDING)
+def _variable_that_expands() -> str | None:
+    for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):
+        if "expandable_segments:True" in os.environ.get(name, "").replace(" ", ""):
+            return name
+    return None
 
 
 def _holders(found: Findings, evidence: Evidence) -> list[Holding]:

@@ -55,7 +55,8 @@ def outlier(evidence: Evidence) -> Iterator[Cause]:
 
     freed_bytes, freed_count = Counter[object](), Counter[object]()
     for use in evidence.sites:
-        if use.site.kind not in (PARAMETER, GRADIENT, STATE) and use.site.phase != "optimizer":
+        is_fixed = use.site.kind in (PARAMETER, GRADIENT, STATE) or use.site.phase == "optimizer"
+        if not is_fixed and not use.grown_bytes:
             freed_bytes[key_of(use)] += use.ever_bytes - use.site.size_bytes
             freed_count[key_of(use)] += use.ever_count - use.site.count
     means = {key: freed_bytes[key] / count for key, count in freed_count.items() if count >= 3}

@@ -1,22 +1,25 @@
 """What the frames that ran out of memory say of the job's intent."""
 
-import dis
 import types
-from bisect import bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from memwatch._holders.frames import variables_of
+from torch import nn
+
+from memwatch._holders.frames import variables_of, visible_variables
 from memwatch._holders.roots import Start, frames_of, is_library_file, is_module_call
+from memwatch._postmortem.bytecode import reachable_from, statement_at, statements_of
+from memwatch._postmortem.dataflow import Place
 from memwatch._record.profile import Frame
 from memwatch._runtime.objects import own_attributes
 from memwatch._shim.sources import TORCH_DIR
 
-# The parts of torch that call the job's forward, and then run its backward themselves.
-_DIFFERENTIATORS = (
-    f"{TORCH_DIR}/distributed/pipelining/",
-    f"{TORCH_DIR}/_functorch/eager_transforms.py",
-)
+
+def places_of(start: Start) -> list[Place]:
+    """The outermost first. A traceback's frames have run on since, and its entries have not."""
+    if not isinstance(start, types.TracebackType):
+        return [(frame, frame.f_lasti) for frame, _ in frames_of(start)]
+    return [(start.tb_frame, start.tb_lasti), *places_of(start.tb_next)]
 
 
 def stack_of(start: Start) -> tuple[Frame, ...]:
@@ -46,8 +49,19 @@ def describe(stack: tuple[Frame, ...]) -> str | None:
 
 
 def is_evaluating(start: Start) -> bool:
-    """Whether the outermost module that is being called is in eval mode."""
-    return own_attributes(_running_model(start)).get("training") is False
+    """Whether the model that is being called is in eval mode, or else all that the job names."""
+    models = [_running_model(start)]
+    if models == [None]:
+        frames = (f for f, _ in frames_of(start) if not is_library_file(f.f_code.co_filename))
+        values = (value for frame in frames for value in visible_variables(frame).values())
+        models = [value for value in values if _has_parts(value)]
+    return bool(models) and all(own_attributes(each).get("training") is False for each in models)
+
+
+def _has_parts(value: object) -> bool:
+    """A model has, and a loss function has none."""
+    tables = own_attributes(value) if issubclass(type(value), nn.Module) else {}
+    return bool(tables.get("_modules") or tables.get("_parameters"))
 
 
 def running_parameters(start: Start) -> frozenset[int]:
@@ -68,28 +82,25 @@ def _running_model(start: Start) -> object:
 
 @dataclass(frozen=True)
 class RunningCode:
-    """The functions that are running, each with its line."""
+    """The functions that are running, but for torch's, each with the offset that it has reached."""
 
     places: tuple[tuple[types.CodeType, int], ...] = ()
 
     @classmethod
     def of(cls, start: Start) -> "RunningCode":
-        return cls(tuple((frame.f_code, line) for frame, line in frames_of(start)))
+        places = ((frame.f_code, offset) for frame, offset in places_of(start))
+        return cls(tuple(p for p in places if not p[0].co_filename.startswith(f"{TORCH_DIR}/")))
 
-    def goes_on_to_backward(self) -> bool:
-        files = (code.co_filename for code, _ in self.places)
-        return any(file.startswith(_DIFFERENTIATORS) for file in files) or self.reads_ahead(
-            lambda name: "backward" in name or name == "autograd"
-        )
-
-    def reads_ahead(self, is_wanted: Callable[[str], bool]) -> bool:
-        """Whether one of them names such a thing on its line or a later one."""
-        return any(_reads(code, is_wanted, line) for code, line in self.places)
+    def can_end(self) -> bool:
+        """False in a loop that has no way out, such as `while True`."""
+        starts = (statement_at(statements_of(code), offset) for code, offset in self.places)
+        return all(any(each.ends_the_call for each in reachable_from(start)) for start in starts)
 
     def reads_anywhere(self, name: str) -> bool:
         """The functions that they define count too."""
         codes = (each for code, _ in self.places for each in _with_nested(code))
-        return any(_reads(code, name.__eq__, 0) for code in codes)
+        statements = (statement for code in codes for statement in statements_of(code))
+        return any(read.name == name for statement in statements for read in statement.reads)
 
 
 def _with_nested(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -97,19 +108,3 @@ def _with_nested(code: types.CodeType) -> Iterator[types.CodeType]:
     for constant in code.co_consts:
         if type(constant) is types.CodeType:
             yield from _with_nested(constant)
-
-
-def _reads(code: types.CodeType, is_wanted: Callable[[str], bool], first_line: int) -> bool:
-    known = *code.co_names, *code.co_varnames, *code.co_cellvars, *code.co_freevars
-    names = {*filter(is_wanted, known)}
-    if not names or code.co_filename.startswith(f"{TORCH_DIR}/"):
-        return False
-    starts = [(offset, line) for offset, line in dis.findlinestarts(code) if line]
-    offsets = [offset for offset, _ in starts]
-    return any(
-        starts[bisect_right(offsets, each.offset) - 1][1] >= first_line
-        for each in dis.get_instructions(code)
-        if "LOAD" in each.opname
-        and each.opcode not in dis.hasconst
-        and not names.isdisjoint(each.argval if type(each.argval) is tuple else [each.argval])
-    )

@@ -8,14 +8,15 @@ from memwatch._holders.finding import UNKNOWN_PATH, Held
 from memwatch._holders.tensors import GRAPH
 from memwatch._postmortem.evidence import Pile, SiteUse
 from memwatch._record import profile
-from memwatch._shim.library import Age
+from memwatch._record.trend import High, growth_by_allocation, growth_by_step
+from memwatch._shim.library import Age, OomFacts
 
 _CYCLES_TRIED = 3
 
 
-def read_sites(data: bytes, ages: Iterable[Age]) -> dict[int, SiteUse]:
+def read_sites(facts: OomFacts, ages: Iterable[Age]) -> dict[int, SiteUse]:
     """By the shim's numbers, several of which may be one site."""
-    now, ever = profile.decode(data)
+    now, ever, grown = profile.decode(facts.profile)
     uses = {site: SiteUse(site, number) for number, site in now.numbered.items()}
     for site in now.sites:
         uses[site._replace(size_bytes=0, count=0)].site = site
@@ -24,11 +25,27 @@ def read_sites(data: bytes, ages: Iterable[Age]) -> dict[int, SiteUse]:
         use.ever_bytes, use.ever_count = site.size_bytes, site.count
     by_number = {number: uses[site] for number, site in now.numbered.items()}
     for age in ages:
-        if (own := by_number.get(age.site)) and (
-            not own.age or own.age.size_bytes < age.size_bytes
-        ):
-            own.age = age
+        if own := by_number.get(age.site):
+            own.age = _joined(own.age, age) if own.age else age
+    for site, highs in grown.highs.items():
+        uses[site].highs = highs
+    step = now.step or 1
+    if (asker := by_number.get(facts.site)) and asker.highs:
+        wanted_bytes = asker.site.size_bytes + facts.tensor_bytes
+        if wanted_bytes > asker.highs[-1].size_bytes:
+            asker.highs.append(High(now.allocations + 1, step, wanted_bytes))
+    for use in uses.values():
+        use.by_step = growth_by_step(use.highs, step)
+        use.by_allocation = growth_by_allocation(use.highs, now.allocations + 1)
     return by_number
+
+
+def _joined(one: Age, other: Age) -> Age:
+    return one._replace(
+        first_birth=min(filter(None, (one.first_birth, other.first_birth)), default=0),
+        largest_bytes=max(one.largest_bytes, other.largest_bytes),
+        last_allocation=max(one.last_allocation, other.last_allocation),
+    )
 
 
 def pile_up(held: Iterable[Held], sites: dict[int, SiteUse]) -> list[Pile]:

@@ -69,6 +69,11 @@ def _fragments(evidence: Evidence) -> Cause:
     ]
     if named:
         reason += f" The segments are pinned by live blocks from {' and '.join(named)}."
+    if evidence.ignored_variable:
+        reason += (
+            f" {evidence.ignored_variable} asks for expandable segments, but they are off. torch "
+            "reads only one of its two variables, and only once, so set it before the job starts."
+        )
     # Pages of small blocks are as large as their segments, and those that expand do so already.
     helped = sum(g.free_bytes for g, _ in evidence.gaps if g.is_large and not g.is_expandable)
     would_help = evidence.may_expand and (not evidence.gaps or 2 * helped >= size_bytes)

@@ -39,7 +39,9 @@ def _cause(evidence: Evidence) -> Cause:
         leaks = (c for c in leftovers.leftovers(evidence) if c.size_bytes >= least_bytes)
         others = (c for c in unusable(evidence) if not _is_a_side_effect(c, evidence))
         if cause := next(leaks, None) or next(others, None):
-            return cause
+            # Outputs that an epoch collects are not to blame for a batch that dwarfs them.
+            larger = (each for each in outlier(evidence) if each.size_bytes >= cause.size_bytes)
+            return next(larger, cause) if cause.key == "collected" else cause
         if doubt := _doubt(evidence):
             return doubt
     return next(oversize(evidence))
@@ -58,7 +60,7 @@ def _is_a_side_effect(cause: Cause, evidence: Evidence) -> bool:
 
 
 def _doubt(evidence: Evidence) -> Cause | None:
-    has_risen = any(rise >= evidence.enough_bytes for _, rise in growth.rises(evidence))
+    has_risen = any(rise >= evidence.enough_bytes for _, rise in growth.floor_rises(evidence))
     # A profile rules a leak out if no line has many blocks alive.
     repeated_bytes = sum(use.site.size_bytes for use in growth.repeated_sites(evidence))
     may_leak = has_risen and (not evidence.sites or repeated_bytes >= evidence.enough_bytes)
@@ -67,12 +69,6 @@ def _doubt(evidence: Evidence) -> Cause | None:
             "Use rose steadily, as in a leak or one long step. The tensors could not all be "
             "searched to tell which: that needs a job that waits, no other thread at work, and "
             "torch 2.10 or newer."
-        )
-        return Cause("unclear", "leak or step", 0, reason)
-    if may_leak and evidence.leak_rate:
-        reason = (
-            f"Use has risen steadily for {evidence.history_seconds} s, which is too short to tell "
-            "a leak from one long step, and no variable was found to be collecting tensors."
         )
         return Cause("unclear", "leak or step", 0, reason)
     if evidence.tensor_bytes + evidence.requested_bytes < 0.65 * evidence.ceiling_bytes:

@@ -179,8 +179,8 @@ class Measurement:
 
     def _origin(self, block: Block) -> str | None:
         parts = [profiling.describe_site(block.site)]
-        if block.account and counting.tracing:
-            parts.insert(0, "{} ({})".format(*counting.tracing.account_name(block.account)))
+        if profiling.shows_modules:
+            parts.insert(0, profiling.describe_module(block.site))
         return ", ".join(filter(None, parts)) or None
 
 

@@ -51,6 +51,10 @@ def decode_host(data: bytes, last: int | None = None) -> list[HostSample]:
     return [HostSample._make(row) for row in _decode(data, last)]
 
 
+def floors_of(history: Sequence[DeviceSample]) -> Floors:
+    return Floors([s.unix_seconds for s in history], [s.floor_allocated_bytes for s in history])
+
+
 def skim_floors(data: bytes) -> Floors:
     """Far faster than decoding, since it verifies no checksum. For choosing what to decode."""
     data = _padded(data)

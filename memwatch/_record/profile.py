@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from memwatch._record.layout import BadRecordError
 from memwatch._record.notes import DAMAGED, decode_note, read_file
+from memwatch._record.trend import High
 
 SUFFIX = ".profile"
 MAGIC = b'{"format":"memwatch-profile"'
@@ -51,12 +52,14 @@ class View(NamedTuple):
     device: str
     name: str
     unix_seconds: float
-    step: int | None  # the optimizer step that was under way or came next, from 1
+    step: int | None  # the step that was under way or came next, from 1
     latest: Site | None  # of the last allocation up to then
     sites: tuple[Site, ...]  # the largest first
-    # The most that forward and backward passes have held at once, and what else was allocated then.
+    # The most bytes that have grown with the batch at once, and what else was allocated then.
     batch: tuple[int, int] | None
     numbered: dict[int, Site]  # every site in the file, empty, by the process's own numbers
+    allocations: int  # the device's count of them
+    highs: dict[Site, list[High]]  # in "grown", by the empty site
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,7 @@ class _View:
     site: int
     rows: list[list[int]]
     batch: list[int] | None = None
+    allocations: int = 0
 
 
 @dataclass(frozen=True)
@@ -117,7 +121,11 @@ def _views(file: _File) -> list[View]:
 
     def view_of(view: _View) -> View:
         sums: dict[tuple[int, ...], tuple[int, int]] = {}
-        for index, size_bytes, count, *_ in view.rows:
+        highs: dict[Site, list[High]] = {}
+        for index, size_bytes, count, *rest in view.rows:
+            if view.name == "grown" and size_bytes > sums.get(keys[index], (0, 0))[0]:
+                triples = zip(rest[::3], rest[1::3], rest[2::3], strict=False)
+                highs[sites[keys[index]]] = [*map(High._make, triples)]
             so_far = sums.get(keys[index], (0, 0))
             sums[keys[index]] = so_far[0] + size_bytes, so_far[1] + count
         rows = [Site(size, n, *sites[key][2:]) for key, (size, n) in sums.items() if size > 0]
@@ -127,6 +135,7 @@ def _views(file: _File) -> list[View]:
         step = view.step if has_steps and view.step > 0 else None
         batch = (view.batch[0], view.batch[1]) if view.batch and view.batch[0] > 0 else None
         seconds = view.unix_ns / 1e9
-        return View(view.device, view.name, seconds, step, latest, tuple(rows), batch, numbered)
+        when = view.device, view.name, seconds, step
+        return View(*when, latest, tuple(rows), batch, numbered, view.allocations, highs)
 
     return [view_of(view) for view in file.views]

@@ -1,95 +1,137 @@
-"""Tells a floor that keeps rising from one that has risen and stopped."""
+"""The one definition of growing memory, for `top`, `report`, `run`, the alert and OOM verdicts."""
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from itertools import accumulate, groupby, pairwise
-from statistics import median
+from operator import sub
+from typing import NamedTuple
 
-from memwatch._record.history import DeviceSample, Floors
+from memwatch._record.history import Floors
 
-LONG_SECONDS = 60  # a shorter rise may be one step, or a cache that is filling
-_PARTS = 8
-_MIN_SAMPLES = 2 * _PARTS
-_BURST_PARTS = 48
-_MIN_BURSTS = 3
+LEAK_SECONDS = 60  # a shorter rise may be one step, or a cache that is filling
+_SLICES = 48
 
 
-def steady_rise(floors: Sequence[int]) -> int:
-    """How far they rose, if they rose in every eighth of their length, and otherwise 0."""
-    if len(floors) < _PARTS:
-        return 0
-    edges = [len(floors) * part // _PARTS for part in range(_PARTS + 1)]
-    lows = [min(floors[start:end]) for start, end in pairwise(edges)]
-    rises = sorted(later - earlier for earlier, later in pairwise(lows))
-    # Compared with the median rise, since the first may include building the model.
-    return lows[-1] - lows[0] if 4 * rises[0] >= rises[len(rises) // 2] > 0 else 0
+class Growth(NamedTuple):
+    start: int  # the time of its first rise
+    end: int  # and of its latest
+    size_bytes: int
+    rate: float  # bytes for each unit of time
 
 
-def seconds_of(history: Sequence[DeviceSample]) -> int:
-    return history[-1].unix_seconds - history[0].unix_seconds if history else 0
+def find_growth(
+    times: Sequence[int], levels: Sequence[int], now: int, least_time: int = 0, least_bytes: int = 1
+) -> Growth | None:
+    """The longest stretch of growth that is still going on. `levels` must never fall.
+
+    Time may go by any clock: seconds, steps or allocations. Memory is growing if all of these hold
+    for the whole history, or for its last half, quarter and so on:
+
+    - It rose in three or more instalments. The first and the second third of the rise took about
+      as long as each other, and the last third is not taking much longer.
+    - The next rise is not overdue: the present pause is at most 1.5 times the longest before it.
+    - The rise took `least_time`, and came to `least_bytes`.
+    """
+    span = now - times[0] if times else 0
+    shortest = max(2, least_time + least_time // 10)
+    lengths = [span >> halvings for halvings in range(span.bit_length())]
+    starts = [bisect_left(times, now - length) for length in lengths if length >= shortest]
+    starts.append(bisect_left(times, now - shortest))
+    # The first level is only a base, and the first rise may be the building of a model.
+    for first in sorted({1, 2, *starts} - {0}):
+        if first >= len(levels) or levels[-1] - levels[first - 1] < least_bytes:
+            break
+        growth = _growth_above(levels[first - 1], times, levels, now)
+        if growth and (growth.end - growth.start) * _SLICES >= least_time * (_SLICES - 2):
+            return growth
+    return None
 
 
-def floors_of(history: Sequence[DeviceSample]) -> Floors:
-    return Floors([s.unix_seconds for s in history], [s.floor_allocated_bytes for s in history])
-
-
-def leak_rate(history: Sequence[DeviceSample]) -> int | None:
-    """Bytes a second; 0 if the floor is not rising, and None if there is too little history."""
-    return rate_of_rise(floors_of(history))
-
-
-def rate_of_rise(floors: Floors) -> int | None:
-    """leak_rate(), from the only columns that it needs."""
-    times = floors.unix_seconds
-    if len(times) < _MIN_SAMPLES:
+def _growth_above(
+    base: int, times: Sequence[int], levels: Sequence[int], now: int
+) -> Growth | None:
+    size_bytes = levels[-1] - base
+    heights = (base + size_bytes * (part + 0.5) / _SLICES for part in range(_SLICES))
+    places = [bisect_right(levels, height) for height in heights]
+    passed = [times[place] for place in places]
+    start, one_third, two_thirds = passed[:: _SLICES // 3]
+    quicker, slower = sorted((one_third - start, two_thirds - one_third))
+    longest_pause = max(later - earlier for earlier, later in pairwise(passed))
+    is_even = 4 * quicker >= slower > 0 and now - two_thirds <= 3 * slower
+    if not is_even or now - passed[-1] > 1.5 * longest_pause + 1:
         return None
-    end, span = times[-1], times[-1] - times[0]
-    for seconds in (span / 2, span, 600, 60):
-        first = bisect_left(times, end - seconds)
-        if len(times) - first < _MIN_SAMPLES or times[first] == end:
-            continue
-        length = end - times[first] + 1
-        lows = _lows(floors, first, _PARTS)
-        if steady_rise(lows) >= _least_rise(lows):
-            return (lows[-1] - lows[1]) * _PARTS // (length * (_PARTS - 2))
-    for seconds in (span, span / 2, 600):
-        first = bisect_left(times, end - seconds)
-        if len(times) - first >= _BURST_PARTS and end - times[first] >= 2 * LONG_SECONDS:
-            lows = _lows(floors, first, _BURST_PARTS)
-            if (rise := _rise_in_bursts(lows)) >= _least_rise(lows):
-                return rise // (end - times[first])
-    return 0
+    risen_bytes = levels[places[2 * _SLICES // 3] - 1] - levels[places[0] - 1]
+    return Growth(start, passed[-1], size_bytes, risen_bytes / (two_thirds - start))
 
 
-def _least_rise(lows: Sequence[int]) -> int:
-    return max(1 << 20, lows[-1] // 200)
+def never_given_back(floors: Sequence[int]) -> list[int]:
+    """At each time, the lowest level from then on."""
+    return [*accumulate(reversed(floors), min)][::-1]
 
 
-def _lows(floors: Floors, first: int, count: int) -> list[int]:
-    """In parts of equal time, since old samples are a minute apart and new ones a second."""
+def find_leak(floors: Floors) -> Growth | None:
+    """A device's growth of a minute or more, in memory that has never been given back.
+
+    The latest rise does not count while the job has given back one that was at least half as
+    large and as gradual, such as the outputs of the epoch before.
+    """
     times, values = floors
-    start, length = times[first], times[-1] - times[first] + 1
-    bounds = (start - (-length * part // count) for part in range(count + 1))  # rounded up
-    edges = [bisect_left(times, bound, first) for bound in bounds]
-    return [min(values[left:right]) for left, right in pairwise(edges) if left < right]
+    if not times:
+        return None
+    kept = never_given_back(values)
+    least_bytes = max(1 << 20, kept[-1] // 200)
+    if kept[-1] - kept[0] < least_bytes:
+        return None
+    returned = list(map(sub, values, kept))
+    growth = find_growth(times, kept, times[-1], LEAK_SECONDS, least_bytes)
+    if growth and not _has_returned_a_rise(times, returned, growth.size_bytes // 2):
+        return growth
+    # A leak beneath such rises shows in the levels that they fell back to.
+    large_bytes = max(least_bytes, max(returned) // 4)
+    end = next((n + 2 for n in reversed(range(len(times))) if returned[n] >= large_bytes), 0)
+    return find_growth(times[:end], kept[:end], times[-1], LEAK_SECONDS, least_bytes)
 
 
-def _rise_in_bursts(lows: Sequence[int]) -> int:
-    """How far they rose, if in several like steps of which the next is not overdue, or else 0."""
-    # Only what was never given back counts. The first part may include building the model.
-    kept = [*accumulate(reversed(lows[1:]), min)][::-1]
-    noise = (kept[-1] - kept[0]) // (4 * len(kept)) if kept else 0
-    steps, pauses = [], [0]
-    rises = (later - earlier for earlier, later in pairwise(kept))
-    for is_rising, run in groupby(rises, lambda rise: rise > noise):
-        if is_rising:
-            steps.append(sum(run))
-            pauses.append(0)
-        else:
-            pauses[-1] = len([*run])
-    if len(steps) < _MIN_BURSTS:
-        return 0
-    alike = [step for step in steps if 3 * step >= median(steps) >= step / 3]
-    is_going_on = 3 * steps[-1] >= median(steps) and pauses[-1] <= 1.5 * max(pauses[1:-1]) + 1
-    # By the median, since a burst that is under way also holds what it will give back.
-    return int(median(alike)) * len(alike) if len(alike) >= _MIN_BURSTS and is_going_on else 0
+def _has_returned_a_rise(times: Sequence[int], returned: Sequence[int], size_bytes: int) -> bool:
+    for is_up, run in groupby(range(1, len(times)), lambda n: 8 * returned[n] > size_bytes):
+        places = list(run)
+        top = next((n for n in places if returned[n] >= size_bytes), None)
+        if is_up and top is not None:
+            climb = slice(places[0] - 1, top + 1)
+            levels = never_given_back(returned[climb])
+            if find_growth(times[climb], levels, times[top], least_bytes=size_bytes // 2):
+                return True
+    return False
+
+
+def leak_rate(floors: Floors) -> int | None:
+    """Bytes a second; 0 if the device is not leaking, and None if its history is too short."""
+    times = floors.unix_seconds
+    if not times or times[-1] - times[0] < LEAK_SECONDS:
+        return None
+    growth = find_leak(floors)
+    return int(growth.rate) if growth else 0
+
+
+class High(NamedTuple):
+    """A site held more bytes at this time than ever before."""
+
+    allocations: int
+    step: int
+    size_bytes: int
+
+
+def growth_by_step(highs: Sequence[High], step: int) -> Growth | None:
+    """Of one site, from step to step. Whatever the job does between steps takes no time."""
+    return _growth_of([high.step for high in highs], highs, step)
+
+
+def growth_by_allocation(highs: Sequence[High], allocations: int) -> Growth | None:
+    """Of one site, however short the time and whether or not the job takes steps."""
+    return _growth_of([high.allocations for high in highs], highs, allocations)
+
+
+def _growth_of(times: list[int], highs: Sequence[High], now: int) -> Growth | None:
+    if len(highs) < 3:
+        return None
+    return find_growth([times[0], *times], [0, *(high.size_bytes for high in highs)], now)

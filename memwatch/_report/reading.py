@@ -12,10 +12,10 @@ from pathlib import Path
 from memwatch._host.processes import is_running
 from memwatch._profile.profile import Profile
 from memwatch._record import context, ending, history, oom, profile
-from memwatch._record.history import Floors, HostSample
+from memwatch._record.history import Floors, HostSample, floors_of
 from memwatch._record.layout import SUFFIX, BadRecordError, Device, Summary
 from memwatch._record.reader import Entry, Series, read_series
-from memwatch._record.trend import LONG_SECONDS, floors_of, rate_of_rise
+from memwatch._record.trend import growth_by_allocation, growth_by_step, leak_rate
 from memwatch._report.room import estimate_room
 from memwatch._report.views import (
     ENDED,
@@ -140,8 +140,7 @@ def _leak_rate(floors: Floors, has_exited: bool) -> int | None:
     if has_exited and times:
         end = bisect_right(times, times[-1] - _EXIT_SECONDS)
         times, values = times[:end], values[:end]
-    is_long = times and times[-1] - times[0] >= LONG_SECONDS
-    return rate_of_rise(Floors(times, values)) if is_long else None
+    return leak_rate(Floors(times, values))
 
 
 def _add_contexts(process: ProcessView, context_bytes: dict[str, int]) -> None:
@@ -158,8 +157,21 @@ def _add_profiles(process: ProcessView, views: list[profile.View]) -> None:
             view.room = estimate_room(own, view.figures, view.device.capacity_bytes)
         if peak := found.get((view.device.name, "peak")):
             view.peak, view.peak_kinds = peak, peak.by("kind")
-        if view.leak_bytes_per_second:
-            view.grown = found.get((view.device.name, "grown"))
+        if view.leak_bytes_per_second and "grown" in own and (sites := _growing(own["grown"])):
+            view.grown = Profile._of(own["grown"]._replace(sites=sites))
+
+
+def _growing(grown: profile.View) -> tuple[profile.Site, ...]:
+    """An earlier release's profile has no highs, and lists only the sites that were growing."""
+    sites = []
+    for site in grown.sites:
+        if not (highs := grown.highs.get(site._replace(size_bytes=0, count=0))):
+            sites.append(site)
+        elif growth := (
+            growth_by_step(highs, grown.step or 1) or growth_by_allocation(highs, grown.allocations)
+        ):
+            sites.append(site._replace(size_bytes=growth.size_bytes))
+    return tuple(sorted(sites, key=lambda site: -site.size_bytes))
 
 
 def _is_short_of_memory(sample: HostSample) -> bool:

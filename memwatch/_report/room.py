@@ -9,6 +9,7 @@ from memwatch._sizes import format_size
 
 # Of the room that is left for a batch, what the gaps in torch's cache leave usable.
 _USABLE_SHARE = 0.88
+_LEAST_INPUT_BYTES = 64 << 10  # a scalar, such as the gradient that starts a pass, is none
 
 
 class Room(NamedTuple):
@@ -36,20 +37,17 @@ class Room(NamedTuple):
 def estimate_room(
     views: Mapping[str, View], figures: Mapping[str, int], capacity_bytes: int
 ) -> Room | None:
-    """None unless the job has taken two optimizer steps."""
+    """None unless the job has taken two steps."""
     now, peak, ever = (views.get(name) for name in ("now", "peak", "allocated"))
     if not (now and peak and ever and now.batch):
         return None
     batch_bytes, fixed_bytes = now.batch
-    # A workspace was made in a pass, and stays. Inputs are made outside one, in each step.
-    workspaces = sum(s.size_bytes for s in now.sites if s.kind == "other" and s.phase)
-    made = (
-        s
-        for s in ever.sites
-        if s.kind == "other" and not s.phase and s.count >= max(2, (now.step or 0) - 1)
-    )
-    inputs = min(batch_bytes - workspaces, sum(site.size_bytes // site.count for site in made))
-    batch_bytes, fixed_bytes = batch_bytes + inputs - workspaces, fixed_bytes - inputs + workspaces
+    # Where each step makes its own inputs, what was made once is no input. Otherwise it may be.
+    outside = [site for site in ever.sites if site.kind == "other" and not site.phase]
+    steps = max(2, (now.step or 0) - 1)
+    if any(s.count >= steps and s.size_bytes >= s.count * _LEAST_INPUT_BYTES for s in outside):
+        lasting_bytes = sum(site.size_bytes for site in {*outside} & {*now.sites})
+        batch_bytes, fixed_bytes = batch_bytes - lasting_bytes, fixed_bytes + lasting_bytes
     if min(batch_bytes, fixed_bytes) <= 0:
         return None
 

@@ -14,8 +14,6 @@ _outcomes: dict[str, Library | str] = {}
 lock = threading.RLock()
 # Set once torch has been instrumented for spans.
 tracing: Library | None = None
-# Whether each new block is attributed to the module and phase that allocate it.
-is_charging = False
 
 
 def _renew_lock() -> None:

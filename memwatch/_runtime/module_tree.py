@@ -18,7 +18,7 @@ from memwatch._shim.library import Library
 
 # Where a wrapper keeps the module that it stands for. These are left out of paths.
 _WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
-_address_of = vars(torch._C.TensorBase)["_cdata"].__get__
+address_of = vars(torch._C.TensorBase)["_cdata"].__get__
 
 
 def wraps(module: nn.Module, child_name: str) -> bool:
@@ -64,7 +64,7 @@ def follow_modules(shim: Library) -> None:
     def add_parameter(_module: nn.Module, _name: str, parameter: nn.Parameter | None) -> None:
         if not is_dynamo_compiling() and issubclass(type(parameter), torch.Tensor):
             with torch._C.DisableTorchFunction():
-                shim.note_parameter(_address_of(parameter))
+                shim.note_parameter(address_of(parameter))
 
     @never_compiled
     def add_parts(module: nn.Module) -> None:

@@ -2,7 +2,7 @@
 
 import gc
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import chain, compress, starmap
 from types import GetSetDescriptorType, MemberDescriptorType
@@ -34,11 +34,16 @@ def when_freed(value: object, *calls: Callable[[], object]) -> "weakref.ref[Any]
     return weakref.ref(value, partial(next, zip(*(starmap(c, [()]) for c in calls), strict=False)))
 
 
+def own_class_tables(value: object) -> Iterator[Mapping[str, Any]]:
+    """The __dict__ of its class and of each base, in the order in which Python searches them."""
+    return map(type.__dict__["__dict__"].__get__, type.__dict__["__mro__"].__get__(type(value)))
+
+
 def own_attributes(value: object) -> dict[Any, Any]:
     """Its __dict__. Empty if it has none, or if that is a property, as a proxy's is."""
-    tables = map(type.__dict__["__dict__"].__get__, type.__dict__["__mro__"].__get__(type(value)))
-    for table in tables:
-        if type(getter := table.get("__dict__")) in (GetSetDescriptorType, MemberDescriptorType):
+    for table in own_class_tables(value):
+        getter: Any = table.get("__dict__")
+        if type(getter) in (GetSetDescriptorType, MemberDescriptorType):
             attributes = getter.__get__(value)
             return attributes if type(attributes) is dict else {}
     return {}

@@ -9,7 +9,7 @@ from types import CodeType
 import torch
 from torch import nn
 
-from memwatch._runtime import counting
+from memwatch._runtime import counting, optimizers
 from memwatch._runtime.module_tree import follow_modules
 from memwatch._settings import PROFILE_MODES
 from memwatch._shim.frame_layout import checked_layout
@@ -24,17 +24,19 @@ _COMPILERS = (
 )
 
 mode = "off"
-_is_walking = False
+shows_modules = False  # MEMWATCH_MODULES
+_is_walking = _is_following = False
 
 
-def start(wanted: str) -> None:
-    """The first mode stays. Raises MemwatchError if there can be no profiles."""
-    global mode
+def start(wanted: str, *, with_modules: bool = False) -> None:
+    """The first mode stays, unless modules need `exact`. Raises MemwatchError if it cannot."""
+    global mode, shows_modules
     with counting.lock:
-        if mode == "off":
+        if mode == "off" or with_modules:
             start_walking()
-            counting.library().start_profiling(PROFILE_MODES.index(wanted))
-            mode = wanted
+            mode = "exact" if with_modules else wanted
+            counting.library().start_profiling(PROFILE_MODES.index(mode), with_modules)
+            shows_modules = with_modules
 
 
 def start_walking() -> None:
@@ -47,7 +49,17 @@ def start_walking() -> None:
             _is_walking = True
             atexit.register(shim.stop_walking)
             update_landmarks()
-            follow_modules(shim)
+            follow_models()
+
+
+def follow_models() -> None:
+    """Tells the shim of modules and optimizers, for sites and spans alike. Safe to repeat."""
+    global _is_following
+    with counting.lock:
+        if not _is_following:
+            _is_following = True
+            follow_modules(counting.library())
+            optimizers.follow_optimizers()
 
 
 def update_landmarks() -> None:
@@ -55,7 +67,8 @@ def update_landmarks() -> None:
     if _is_walking:
         calls = nn.Module.__call__, vars(nn.Module).get("_wrapped_call_impl")
         backward = getattr(torch.autograd.graph, "_engine_run_backward", None)
-        counting.library().set_landmarks(*map(_code_of, calls), _code_of(backward))
+        codes = map(_code_of, (*calls, backward))
+        counting.library().set_landmarks(*codes, optimizers.STEP_CODE)
 
 
 def describe_site(site: int) -> str | None:
@@ -67,6 +80,12 @@ def describe_site(site: int) -> str | None:
         file = file.removeprefix(os.getcwd() + os.sep)
     place = f"{file}:{line} in {function.rpartition('.')[2]}"
     return f"the backward of {place}" if phase == "backward" else place
+
+
+def describe_module(site: int) -> str | None:
+    """Such as "fc1 (forward)", if the site is in a module, an optimizer or a scope."""
+    name, phase = counting.library().module_of(site)
+    return f"{name} ({phase})" if name else None
 
 
 def _code_of(function: object) -> CodeType | None:

@@ -17,7 +17,6 @@ from memwatch._threads import has_address_space
 CPU = -1
 MAX_CUDA_DEVICES = 128
 NO_MODULE = 0
-GRAPH_CAPTURE = 1
 
 Library: TypeAlias = ModuleType
 Figures: TypeAlias = tuple[int, ...]  # one for each of SNAPSHOT_STATISTICS, in its order

@@ -41,12 +41,12 @@ def _enable() -> bool:
             counted.append(kind)
     if "cuda" in counted:
         manage_cuda(counting.library(), settings)
-    if counted and settings.profile != "off":
+    if counted and (settings.profile != "off" or settings.charges_modules):
         try:
-            profiling.start(settings.profile or "sampled")
+            profiling.start(settings.profile or "sampled", with_modules=settings.charges_modules)
         except Exception as error:
             warn(f"{describe(error)} Counting goes on.")
-    if counted and (settings.charges_modules or settings.nvtx or settings.timeline_dir):
+    if counted and (settings.nvtx or settings.timeline_dir):
         _start_spans(settings)
     if counted:
         Recorder(counting.library(), counted, settings).start()
@@ -55,14 +55,9 @@ def _enable() -> bool:
 
 def _start_spans(settings: Settings) -> None:
     try:
-        from memwatch._timeline.closures import instrument_closures
         from memwatch._timeline.instrumenting import instrument_spans
 
         shim = instrument_spans()
-        if settings.charges_modules:
-            shim.start_charging()
-            counting.is_charging = True
-            instrument_closures(shim)
         if settings.nvtx:
             shim.start_nvtx()
     except Exception as error:

@@ -8,12 +8,12 @@ import torch
 
 from memwatch._runtime.dynamo import never_compiled
 from memwatch._runtime.objects import when_freed
-from memwatch._shim.library import GRAPH_CAPTURE, Library
+from memwatch._shim.library import Library
 
 
 class _Captured:
     def __init__(self, shim: Library, graph: object) -> None:
-        self.span = shim.open_scope(GRAPH_CAPTURE)
+        self.span = shim.open_capture_span()
         self.id = shim.capture_has_begun()
         # A graph whose handle was given out may live on in a copy, and so keeps its events.
         self.raw_handles: set[int] = set()

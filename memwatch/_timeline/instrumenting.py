@@ -15,6 +15,7 @@ def instrument_spans() -> Library:
         if counting.tracing is None:
             shim.follow_autograd()
             counting.tracing = shim
+            profiling.follow_models()
             instrument_modules(shim)
             profiling.update_landmarks()
             instrument_regions(shim)

@@ -5,20 +5,17 @@ them. Dynamo goes past __call__ to the forward, so it compiles the graph that it
 """
 
 import functools
-import sys
 from typing import Any
 
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from memwatch._runtime.dynamo import skip_frame
-from memwatch._shim.library import NO_MODULE, Library
-from memwatch._timeline.names import Names
+from memwatch._shim.library import Library
 
 
 def instrument_modules(shim: Library) -> None:
-    names, call = Names(shim), nn.Module.__call__
-    enter, leave, key_of = shim.enter_module, shim.leave, names.keys.get
+    call, enter, leave = nn.Module.__call__, shim.enter_module, shim.leave
     # torch's own __call__ does no more than this. Doing it here saves a frame for each module.
     is_stock_call = getattr(getattr(call, "__code__", None), "co_names", ()) == (
         "_compiled_call_impl",
@@ -30,12 +27,7 @@ def instrument_modules(shim: Library) -> None:
     def call_in_span(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():  # as when a subclass's __call__ calls super()'s
             return call(self, *args, **kwargs)
-        place = enter(key_of(id(self), NO_MODULE))
-        if place < 0:
-            try:
-                place = enter(names.key_of_new(self))
-            except RecursionError:  # the call itself may yet fit
-                place = sys.maxsize
+        place = enter(id(self))
         try:
             if is_stock_call:
                 return (self._compiled_call_impl or self._call_impl)(*args, **kwargs)

@@ -1,6 +1,6 @@
 // Makes plain C++ functions into built-ins of the module that memwatch/_shim/library.py loads.
 //
-//   MEMWATCH_EXPORT(close_scope, spans::close_scope, Gil::kHeld);
+//   MEMWATCH_EXPORT(close_scope, close_scope, Gil::kHeld);
 //
 // Python then calls shim.close_scope(scope), with positional arguments. api/conversions.h lists the
 // types. std::bad_alloc becomes MemoryError, std::system_error OSError, and any other exception

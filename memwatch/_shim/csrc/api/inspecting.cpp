@@ -64,14 +64,7 @@ std::vector<PeakTracker::Row> tracked_blocks(int device) {
   return rows;
 }
 
-std::vector<ages::Row> read_ages(int device, int64_t last_step_end) {
-  return ages::read(ledger_of(device), last_step_end);
-}
-
-// 0 if the block is charged to no module.
-Account account_of_block(int device, const void* address) {
-  return ledger_of(device).block_at(address).charge.account;
-}
+std::vector<ages::Row> read_ages(int device) { return ages::read(ledger_of(device)); }
 
 #ifdef MEMWATCH_CUDA
 Callback oom_reporter;
@@ -91,11 +84,11 @@ void set_oom_reporter(PythonObject* reporter) {
 struct OomFacts : cuda::ooms::Facts {
   std::map<std::string, int64_t> figures{};
   std::vector<std::vector<int64_t>> floors{};
-  Bytes profile{};  // with the views "now" and "allocated"
+  Bytes profile{};  // with the views "now", "allocated" and "grown"
 
   MEMWATCH_FIELDS(device, requested_bytes, free_bytes, unix_ns, thread, is_in_backward,
-                  is_likely_retried, tensor_bytes, site, stream, step_ends, figures, floors,
-                  profile)
+                  is_likely_retried, tensor_bytes, site, stream, is_recorded,
+                  has_expandable_segments, step_ends, figures, floors, profile)
 };
 
 template <class Statistics>
@@ -116,8 +109,10 @@ OomFacts facts_of(const cuda::ooms::Oom& oom) {
     auto& known = facts.floors.emplace_back();
     std::remove_copy(scale.begin(), scale.end(), std::back_inserter(known), kUnknown);
   }
-  facts.profile.data = profile_json::encode(
-      {{device, "now", oom.now}, {device, "allocated", oom.allocated}}, SIZE_MAX);
+  facts.profile.data = profile_json::encode({{device, "now", oom.now},
+                                             {device, "allocated", oom.allocated},
+                                             {device, "grown", oom.highs}},
+                                            SIZE_MAX);
   return facts;
 }
 
@@ -152,7 +147,6 @@ MEMWATCH_EXPORT(tracked_peak, tracked_peak, Gil::kHeld);
 MEMWATCH_EXPORT(tracked_blocks, tracked_blocks<false>, Gil::kHeld);
 MEMWATCH_EXPORT(tracked_blocks_at_peak, tracked_blocks<true>, Gil::kHeld);
 MEMWATCH_EXPORT(read_ages, read_ages, Gil::kReleased);
-MEMWATCH_EXPORT(account_of_block, account_of_block, Gil::kHeld);
 #ifdef MEMWATCH_CUDA
 MEMWATCH_EXPORT(set_oom_reporter, set_oom_reporter, Gil::kHeld);
 MEMWATCH_EXPORT(oom_is_waiting, cuda::ooms::is_waiting, Gil::kHeld);

@@ -3,7 +3,9 @@
 
 #include "allocator/profiling/charging.h"
 #include "allocator/profiling/codes.h"
+#include "allocator/profiling/kinds.h"
 #include "api/bridge.h"
+#include "api/readings.h"
 #include "core/profile.h"
 #include "record/libraries.h"
 #include "record/profile_json.h"
@@ -45,21 +47,23 @@ void start_walking(const Bytes& layout, const std::vector<std::string>& user,
   add(Codes::kUser, user);
   add(Codes::kLibrary, library);
   add(Codes::kCompiler, compiler);
-  charging::follow_optimizers();
   site_finder::start(layout_of(layout), prefixes);
 }
 
 // Each is a code object, which is kept alive from now on, or None.
-void set_landmarks(PythonObject* call, PythonObject* inner_call, PythonObject* backward_call) {
+void set_landmarks(PythonObject* call, PythonObject* inner_call, PythonObject* backward_call,
+                   PythonObject* optimizer_step) {
   const auto keep = [](PythonObject* code) -> uintptr_t {
     if (code == &_Py_NoneStruct) return 0;
     return reinterpret_cast<uintptr_t>(Object::sharing(code).release());
   };
-  site_finder::set_landmarks({{keep(call), keep(inner_call)}, keep(backward_call)});
+  site_finder::set_landmarks(
+      {{keep(call), keep(inner_call)}, keep(backward_call), keep(optimizer_step)});
 }
 
-void start_profiling(ProfileMode mode) {
+void start_profiling(ProfileMode mode, bool shows_modules) {
   profile_mode = mode;
+  profile::shows_modules = shows_modules;
 #ifdef MEMWATCH_CUDA
   cuda::late_start::need_trace();
 #endif
@@ -75,17 +79,41 @@ void add_module(uintptr_t parent, uintptr_t child, const Text& name) try {
   // The job is building a model, and must not fail for the sake of a name.
 }
 
-// Whichever site made this parameter's storage is one that makes parameters.
-void note_parameter(const c10::TensorImpl* tensor) {
+template <auto kSetKind, sites::Kind kKind>
+void note_kind(const c10::TensorImpl* tensor) try {
   c10::StorageImpl* const storage = tensor->unsafe_storage().unsafeGetStorageImpl();
   if (storage == nullptr) return;
   const c10::DataPtr& block = storage->_mutable_data_ptr_no_checks();
   const c10::Device device = block.device();
-  if (block.get() == nullptr || !(device.is_cpu() || (device.is_cuda() && device.index() >= 0)))
-    return;
-  const Charge charge =
-      ledger_of(device.is_cpu() ? kCpu : device.index()).block_at(block.get()).charge;
-  sites::set_kind(charge.site, sites::Kind::kParameters);
+  const bool is_counted = device.is_cpu() || (device.is_cuda() && device.index() >= 0);
+  if (block.get() == nullptr || !is_counted) return;
+  kSetKind(ledger_of(device.is_cpu() ? kCpu : device.index()), block.get(), kKind);
+} catch (const std::bad_alloc&) {
+  // The job must not fail for the sake of a kind.
+}
+constexpr auto note_parameter = note_kind<kinds::set_for_site_of, sites::Kind::kParameters>;
+constexpr auto note_state = note_kind<kinds::set_for_block, sites::Kind::kState>;
+
+void end_step(int64_t finished, bool was_counted) {
+  finished_steps = finished;
+  for_each_used_ledger([&](Ledger& ledger) { ledger.end_step(was_counted); });
+}
+
+// A snapshot's figures, and at the same instant the bytes of each module and phase.
+auto read_modules(int device) {
+  Moment sites;
+  const Figures figures = ledger_of(device).read(kSnapshotWindow, sites);
+  std::vector<std::tuple<std::string, const char*, int64_t>> parts;
+  for (const profile::Part& part : profile::modules_of(profile::balanced(sites), SIZE_MAX)) {
+    parts.emplace_back(part.name, kPhaseNames[int(part.phase)], part.bytes);
+  }
+  return std::tuple(if_trustworthy(device, figures), parts);
+}
+
+// The site's innermost module, optimizer or scope, which may be empty, and the phase.
+std::tuple<std::string_view, const char*> module_of(SiteId site) {
+  const auto [name, phase] = sites::module_of(site);
+  return {sites::text_of(name), kPhaseNames[int(phase)]};
 }
 
 // What a profile's file would hold.
@@ -93,6 +121,7 @@ Bytes read_profile(int device, bool at_peak) {
 #ifdef MEMWATCH_CUDA
   if (device != kCpu && ledger_of(device).is_used()) cuda::note_workspaces();
 #endif
+  site_finder::settle_if_outside_a_model();
   const auto view = at_peak ? Composition::kSnapshotPeak : Composition::kNow;
   return {profile_json::encode({{device, at_peak ? "peak" : "now", profile::read(device, view)}},
                                SIZE_MAX)};
@@ -101,14 +130,14 @@ Bytes read_profile(int device, bool at_peak) {
 // Its birth, above 16 bits for its site.
 int64_t origin_of_block(int device, const void* address) {
   const Block block = ledger_of(device).block_at(address);
-  return block.birth << 16 | block.charge.site;
+  return block.charge.birth << 16 | block.charge.site;
 }
 
 // A site's phase, and the line, function and file of its innermost frame that is not a library's.
 // For a row such as "(other)", that is the function, and the file is empty.
 auto place_of(SiteId site) {
   const sites::Frame& frame = sites::users_frame_of(site);
-  return std::tuple(sites::text_of(sites::site_of(site).phase), frame.line,
+  return std::tuple(kPhaseNames[int(sites::site_of(site).phase)], frame.line,
                     sites::text_of(frame.function), sites::text_of(frame.file));
 }
 
@@ -133,6 +162,10 @@ MEMWATCH_EXPORT(start_profiling, start_profiling, Gil::kReleased);
 MEMWATCH_EXPORT(add_module, add_module, Gil::kHeld);
 MEMWATCH_EXPORT(forget_module, site_finder::forget_module, Gil::kHeld);
 MEMWATCH_EXPORT(note_parameter, note_parameter, Gil::kHeld);
+MEMWATCH_EXPORT(note_state, note_state, Gil::kHeld);
+MEMWATCH_EXPORT(end_step, end_step, Gil::kHeld);
+MEMWATCH_EXPORT(read_modules, read_modules, Gil::kHeld);
+MEMWATCH_EXPORT(module_of, module_of, Gil::kHeld);
 MEMWATCH_EXPORT(read_profile, read_profile, Gil::kReleased);
 MEMWATCH_EXPORT(origin_of_block, origin_of_block, Gil::kHeld);
 MEMWATCH_EXPORT(place_of, place_of, Gil::kHeld);

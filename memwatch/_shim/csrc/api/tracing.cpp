@@ -1,16 +1,14 @@
-// What the library exports for spans, charges and timelines.
+// What the library exports for spans and timelines.
+#include "allocator/profiling/charging.h"
 #include "api/bridge.h"
 #include "api/hooks.h"
-#include "api/readings.h"
-#include "core/accounts.h"
-#include "core/ledger.h"
+#include "core/profile.h"
 #include "timeline/autograd_spans.h"
 #include "timeline/nvtx.h"
 #include "timeline/span_stack.h"
 #include "timeline/timeline.h"
 
 #ifdef MEMWATCH_CUDA
-#include "allocator/cuda/counting/late_start.h"
 #include "timeline/cuda/timing.h"
 #endif
 
@@ -19,13 +17,6 @@ namespace {
 
 constexpr size_t kMaxTitleBytes = 100;  // as in timeline/perfetto.cpp
 constexpr size_t kMaxMarkBytes = 2000;
-
-void start_charging() {
-#ifdef MEMWATCH_CUDA
-  cuda::late_start::need_trace();
-#endif
-  is_charging = true;
-}
 
 void start_nvtx() {
   hooks.levels_changed.set(show_levels);
@@ -39,35 +30,39 @@ Label label_of(const Text& text) try {
   return kOthers;
 }
 
-// What enter_module() takes. Given kNoModule instead, it says whether a key is needed.
-uint32_t module_key(const Text& name, bool is_wrapper) {
-  return 2 * label_of<false>(name) + is_wrapper;
+// Begins an optimizer's update, for sites and as a span. `closure` is a code object, or None.
+// Returns what leave_optimizer() takes.
+std::tuple<sites::TextId, spans::Place> enter_optimizer(const Text& name, PythonObject* closure) {
+  if (closure != &_Py_NoneStruct) site_finder::note_closure(reinterpret_cast<uintptr_t>(closure));
+  const Label label = spans::are_wanted() ? label_of<false>(name) : kNoModule;
+  return {charging::set_optimizer(site_finder::intern(name.utf8)),
+          spans::enter(label, Phase::kOptimizer)};
 }
 
-spans::Place enter_module(uint32_t key) { return spans::enter_module(key / 2, key % 2); }
-
-// Takes the id() of a code object, which begins with its count of references. Keep it alive.
-void note_closure(const uint32_t* code) { current_account.closure = {code, *code}; }
-
-// The module or scope, and the phase.
-std::tuple<std::string_view, const char*> account_name(Account account) {
-  return {labels::text_of(account / kPhases), kPhaseNames[account % kPhases]};
+void leave_optimizer(sites::TextId outer, spans::Place place) {
+  spans::leave(place);
+  charging::set_optimizer(outer);
+  site_finder::optimizer_has_returned();
 }
 
-// A snapshot's figures, and at the same instant the bytes of each module and phase.
-auto read_balances(int device) {
-  std::vector<Balance> balances;
-  const Figures figures = ledger_of(device).read(kSnapshotWindow, balances);
-  std::vector<std::tuple<std::string_view, const char*, int64_t>> parts;
-  for (const Balance& balance : balances) {
-    const auto [name, phase] = account_name(balance.account);
-    parts.emplace_back(name, phase, balance.bytes);
-  }
-  return std::tuple(if_trustworthy(device, figures), parts);
+uint64_t last_scope = 0;  // the GIL guards it
+
+// These two return what close_scope() takes.
+uint64_t open_scope(const Text& name) {
+  const uint64_t id = ++last_scope;
+  if (profile::shows_modules) site_finder::open_scope(id, name.cut_to(labels::kMaxBytes));
+  if (spans::are_wanted()) spans::open_scope(id, label_of<true>(name), Phase::kScope);
+  return id;
 }
 
-uint64_t open_scope(Label label) {
-  return spans::open_scope(label, label == kGraphCapture ? Phase::kGraph : Phase::kScope);
+uint64_t open_capture_span() {
+  spans::open_scope(++last_scope, kGraphCapture, Phase::kGraph);
+  return last_scope;
+}
+
+void close_scope(uint64_t id) {
+  spans::close_scope(id);
+  site_finder::close_scope(id);
 }
 
 void mark(const Text& text) {
@@ -112,19 +107,16 @@ void replay_ends(spans::Place place) {
 #endif
 
 MEMWATCH_EXPORT(follow_autograd, spans::follow_autograd, Gil::kHeld);
-MEMWATCH_EXPORT(start_charging, start_charging, Gil::kReleased);
 MEMWATCH_EXPORT(start_nvtx, start_nvtx, Gil::kHeld);
 MEMWATCH_EXPORT(label, label_of<false>, Gil::kHeld);
-MEMWATCH_EXPORT(scope_label, label_of<true>, Gil::kHeld);
-MEMWATCH_EXPORT(module_key, module_key, Gil::kHeld);
-MEMWATCH_EXPORT(note_closure, note_closure, Gil::kHeld);
-MEMWATCH_EXPORT(account_name, account_name, Gil::kHeld);
-MEMWATCH_EXPORT(read_balances, read_balances, Gil::kHeld);
-MEMWATCH_EXPORT(enter_module, enter_module, Gil::kHeld);
+MEMWATCH_EXPORT(enter_optimizer, enter_optimizer, Gil::kHeld);
+MEMWATCH_EXPORT(leave_optimizer, leave_optimizer, Gil::kHeld);
+MEMWATCH_EXPORT(enter_module, spans::enter_module, Gil::kHeld);
 MEMWATCH_EXPORT(enter_region, spans::enter_region, Gil::kHeld);
 MEMWATCH_EXPORT(leave, spans::leave, Gil::kHeld);
 MEMWATCH_EXPORT(open_scope, open_scope, Gil::kHeld);
-MEMWATCH_EXPORT(close_scope, spans::close_scope, Gil::kHeld);
+MEMWATCH_EXPORT(open_capture_span, open_capture_span, Gil::kHeld);
+MEMWATCH_EXPORT(close_scope, close_scope, Gil::kHeld);
 MEMWATCH_EXPORT(mark, mark, Gil::kHeld);
 MEMWATCH_EXPORT(start_timeline, start_timeline, Gil::kReleased);
 MEMWATCH_EXPORT(set_timeline_title, set_timeline_title, Gil::kReleased);

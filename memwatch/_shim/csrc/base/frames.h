@@ -30,6 +30,11 @@ struct Frame {
   uintptr_t address, code, instruction;
 };
 
+// Every version of Python has an object's type, and a type's name, at these places.
+inline const char* class_name_of(uintptr_t object) noexcept {
+  return reinterpret_cast<const char* const* const*>(object)[1][3];
+}
+
 // With `kIsCareful`, a bad address throws where it would crash. That is for checking a layout.
 template <bool kIsCareful>
 class Reader {
@@ -54,7 +59,6 @@ class Reader {
   }
   uintptr_t first_local(const Frame& frame) const { return object(frame.address + at_.locals); }
   uintptr_t type_of(uintptr_t object) const { return word(object + kType); }
-  const char* name_of_type(uintptr_t type) const { return read<const char*>(type + kTypeName); }
 
   std::string file_of(uintptr_t code) const { return text(word(code + at_.file)); }
   std::string name_of(uintptr_t code) const { return text(word(code + at_.name)); }
@@ -68,7 +72,7 @@ class Reader {
   }
 
  private:
-  static constexpr int kType = 8, kLength = 16, kTypeName = 24, kTextState = 32;
+  static constexpr int kType = 8, kLength = 16, kTextState = 32;
   static constexpr int64_t kMaxCharacters = 300;
 
   template <class Plain>

@@ -26,7 +26,7 @@ enum class LockRank {
   kRecordWrite,
   kSpanRegistry,
   kThreadSpans,
-  kCallLog,
+  kCalls,
   kTimedGraph,
   kWorkspaces,
   kCaptures,

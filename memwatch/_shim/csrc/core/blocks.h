@@ -20,7 +20,6 @@ struct Block {
   int64_t size = 0;  // what the allocator gave
   int64_t requested_bytes = 0;
   Charge charge{};
-  int64_t birth = 0;  // the device's count of allocations, which its ledger fills in
 
   // For the release of graph pools.
   uint32_t thread = 0;
@@ -87,7 +86,7 @@ class BlockTable {
   using Map = std::unordered_map<const void*, Block>;
 
   static Block unpacked(const PackedBlock& slot) noexcept {
-    return {int64_t(slot.size), int64_t(slot.size), slot.charge(), int64_t(slot.birth)};
+    return {int64_t(slot.size), int64_t(slot.size), slot.charge()};
   }
 
   Map whole_;

@@ -1,34 +1,30 @@
-// What a block is charged to, for as long as it lives.
+// What a block is charged to, for as long as the block lives.
 #pragma once
 
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
 
-#include "core/labels.h"
-
 namespace memwatch {
 
 using SiteId = uint16_t;
 constexpr SiteId kNoSite = 0;
 
-// A smaller block is charged to its site with a chance of its size in this, and then counts as
-// this.
+// A smaller block is charged with a chance of its size in kSamplingBytes, and then counts as
+// kSamplingBytes.
 constexpr int64_t kSamplingBytes = 64 << 10;
 
-struct alignas(8) Charge {  // so that it is copied in one piece
-  Account account = kNoAccount;
+struct Charge {
   SiteId site = kNoSite;
   bool is_sampled = false;
-  bool scales = false;  // with the batch, as what a forward or backward pass makes does
+  int64_t birth = 0;  // the ledger's count of allocations, which it fills in as it lists the block
 
-  // What a block of that size stands for. Both are negative for a free.
+  // The bytes that a block of that size stands for.
   int64_t weight_of(int64_t bytes) const noexcept {
-    if (!is_sampled || bytes == 0) return bytes;
-    return bytes > 0 ? std::max(bytes, kSamplingBytes) : std::min(bytes, -kSamplingBytes);
+    return is_sampled ? std::max(bytes, kSamplingBytes) : bytes;
   }
 
-  explicit operator bool() const noexcept { return account != kNoAccount || site != kNoSite; }
+  explicit operator bool() const noexcept { return site != kNoSite; }
 };
 
 // As in memwatch/_settings.py.

@@ -1,15 +1,13 @@
-// What each site holds on one device, now and at the peak. Its ledger's lock guards it.
+// What each site holds in one memory space: now, at the peak, and at its own highs. The ledger's
+// lock guards it, and time goes by the ledger's count of allocations.
 //
 // A new peak only counts an epoch up. A site saves what it held when it first changes in a later
 // epoch, and until then what it holds now is what it held at the peak.
 #pragma once
 
-#include <time.h>
+#include <pthread.h>
 
-#include <algorithm>
 #include <atomic>
-#include <cstdlib>
-#include <utility>
 #include <vector>
 
 #include "core/charge.h"
@@ -17,27 +15,37 @@
 
 namespace memwatch {
 
-struct Usage {
+// A site held more bytes at this time than ever before.
+struct High {
+  int64_t allocations = 0, step = 0, bytes = 0;
+};
+
+struct SiteUsage {
+  SiteId site;
   int64_t bytes = 0;
-  int64_t sampled_bytes = 0;  // an estimate of more
+  int64_t sampled_bytes = 0;  // an estimate of further bytes
   int64_t count = 0;
+  int64_t earlier_bytes = 0;  // the part of the total that earlier steps have left
+  std::vector<High> highs{};  // only in the view kHighs, the oldest first
 
   int64_t total() const noexcept { return bytes + sampled_bytes; }
 };
 
-// A device at one instant.
+// A memory space at one instant.
 struct Moment {
   int64_t total_bytes = 0;
+  int64_t allocations = 0;
   int64_t unix_ns = 0;
-  int64_t step = 0;       // the optimizer step that was under way, or came next
-  SiteId site = kNoSite;  // of the latest allocation that had one
-  std::vector<std::pair<SiteId, Usage>> sites{};
+  int64_t step = 0;        // the one that was under way, or came next
+  int64_t step_start = 0;  // the count of allocations when that step began
+  SiteId site = kNoSite;   // of the latest allocation that had one
+  std::vector<SiteUsage> sites{};
   BatchBytes batch{};
 };
 
 class Composition {
  public:
-  enum View { kNow, kSnapshotPeak, kLifetimePeak, kEverAllocated, kFloors };
+  enum View { kNow, kSnapshotPeak, kLifetimePeak, kEverAllocated, kHighs };
 
   // The one call that needs no lock. Memory that has been freed meanwhile may be prefetched too.
   void prefetch(SiteId site) const noexcept {
@@ -45,102 +53,76 @@ class Composition {
     __builtin_prefetch(reinterpret_cast<void*>(first + site * sizeof(Entry)), 1);
   }
 
-  // `bytes` is negative for a free.
-  void add(Charge charge, int64_t bytes) noexcept {
-    if (charge.site >= entries_.size() && !make_room(charge.site)) return;
-    Entry& entry = entries_[charge.site];
-    if (std::exchange(entry.epoch, epoch_) != epoch_) entry.at_peak = entry.now;
-    int64_t count = bytes > 0 ? 1 : -1;
-    if (charge.is_sampled && bytes != 0 && std::abs(bytes) < kSamplingBytes) {
-      entry.now.samples += count;
-      bytes = std::exchange(count, kSamplingBytes / bytes) * kSamplingBytes;
-    } else {
-      entry.now.bytes += bytes;
-    }
-    entry.now.count += count;
-    if (bytes > 0) {
-      entry.ever_bytes += bytes, entry.ever_count += count;
-      latest_ = charge.site;
-    } else {
-      entry.floor_bytes = std::min(entry.floor_bytes, entry.now.usage().total());
-    }
-  }
+  // `level` is the allocated bytes with the new block.
+  void allocate(Charge charge, int64_t bytes, int64_t allocations, int64_t level) noexcept;
+  void free(Charge charge, int64_t bytes) noexcept;
+  // A live block goes to another site, also in the peaks that the block has lived through.
+  void move(Charge charge, int64_t bytes, SiteId to) noexcept;
+  // Call when a site's kind has changed.
+  void update_scaling(SiteId site) noexcept;
 
-  void note_level(int64_t allocated_bytes) noexcept {
-    if (allocated_bytes > peak_.total_bytes) set_peak(allocated_bytes);
+  void note_level(int64_t allocated_bytes, int64_t allocations) noexcept {
+    if (allocated_bytes > peak_.total_bytes) set_peak(allocated_bytes, allocations);
   }
-
-  void restart_snapshot_peak(int64_t allocated_bytes) noexcept {
-    try {
-      if (peak_.total_bytes > earlier_peak_.total_bytes) earlier_peak_ = read(kSnapshotPeak, 0);
-    } catch (const std::bad_alloc&) {
-    }
-    set_peak(allocated_bytes);
-  }
+  void restart_snapshot_peak(int64_t allocated_bytes, int64_t allocations) noexcept;
+  // A leak that has filled the memory may be cleared and start again, below its old high. So each
+  // site that has fallen far by its next allocation forgets its highs.
+  void note_oom() noexcept;
+  void end_step(int64_t allocations, bool was_counted) noexcept;
 
   bool holds_any(SiteId site) const noexcept {
-    return site < entries_.size() && entries_[site].now.usage().total() > 0;
+    return site < entries_.size() && entries_[site].now.total() > 0;
   }
-
-  // The floors are each site's lowest bytes since they were last read.
-  Moment read(View view, int64_t allocated_bytes) {
-    if (view == kLifetimePeak && earlier_peak_.total_bytes >= peak_.total_bytes)
-      return earlier_peak_;
-    const bool is_peak = view == kSnapshotPeak || view == kLifetimePeak;
-    Moment moment = is_peak ? peak_ : now(allocated_bytes);
-    for (size_t site = 0; site < entries_.size(); ++site) {
-      Entry& entry = entries_[site];
-      Usage usage = (is_peak && entry.epoch == epoch_ ? entry.at_peak : entry.now).usage();
-      if (view == kEverAllocated) usage = {entry.ever_bytes, 0, entry.ever_count};
-      if (view == kFloors) usage = {std::exchange(entry.floor_bytes, entry.now.usage().total())};
-      if (usage.total() > 0) moment.sites.emplace_back(site, usage);
-    }
-    return moment;
+  // The count of allocations when the site last allocated.
+  int64_t last_birth(SiteId site) const noexcept {
+    return site < entries_.size() ? entries_[site].now.last_birth : 0;
   }
+  Steps::Ends step_ends() const noexcept { return steps_.ends(); }
+  Moment read(View view, int64_t allocated_bytes, int64_t allocations) const;
 
  private:
   struct Held {
     int64_t bytes = 0;
     int32_t samples = 0, count = 0;
+    int64_t last_birth = 0;
+    int64_t fresh_bytes = 0;  // of the blocks from the step in which last_birth was
 
-    Usage usage() const noexcept { return {bytes, samples * kSamplingBytes, count}; }
+    int64_t total() const noexcept { return bytes + samples * kSamplingBytes; }
+    // `sign` is 1 or -1. Returns how many blocks this one stands for.
+    int add(Charge charge, int64_t size, int sign) noexcept;
   };
-  struct alignas(64) Entry {  // one line of the CPU's cache
-    uint64_t epoch = 0;
-    Held now, at_peak;
-    int64_t floor_bytes = 0, ever_bytes = 0, ever_count = 0;
+
+  // All that a step like the last one touches, in one line of the CPU's cache.
+  struct alignas(64) Entry {
+    Held now;
+    int64_t highest_bytes = 0;
+    int64_t ever_bytes = 0, ever_count = 0;
+    uint32_t epoch = 0;
+    bool scales = false;  // with the batch
   };
 
-  // The coarse clock is read with no system call, whatever the machine's clock source.
-  Moment now(int64_t allocated_bytes) const noexcept {
-    timespec time;
-    clock_gettime(CLOCK_REALTIME_COARSE, &time);
-    return {allocated_bytes, time.tv_sec * 1'000'000'000 + time.tv_nsec,
-            finished_steps.load(std::memory_order_relaxed) + 1, latest_};
-  }
+  struct Past {
+    Held at_peak;
+    High latest;
+    pthread_t rose_on = 0;    // the thread
+    std::vector<High> highs;  // the earlier ones, each at least a sixteenth above the one before
+  };
 
-  [[gnu::noinline]] void set_peak(int64_t allocated_bytes) noexcept {
-    ++epoch_;
-    peak_ = now(allocated_bytes);
-  }
-
-  [[gnu::noinline]] bool make_room(SiteId site) noexcept try {
-    size_t room = 256;
-    while (room <= site) room *= 2;
-    entries_.reserve(room);
-    entries_.resize(site + 1);
-    first_entry_ = reinterpret_cast<uintptr_t>(entries_.data());
-    return true;
-  } catch (const std::bad_alloc&) {
-    return false;
-  }
+  Entry* entry_to_change(SiteId site) noexcept;
+  bool make_room(SiteId site) noexcept;
+  void note_high(SiteId site, const Held& before) noexcept;
+  void set_peak(int64_t allocated_bytes, int64_t allocations) noexcept;
+  Moment now(int64_t allocated_bytes, int64_t allocations) const noexcept;
 
   std::vector<Entry> entries_;
   std::atomic<uintptr_t> first_entry_{0};
-  uint64_t epoch_ = 1;
+  uint32_t epoch_ = 1;
   SiteId latest_ = kNoSite;
+  int64_t scaling_bytes_ = 0;
+  Steps steps_;
   Moment peak_;          // the snapshot's, without its sites
   Moment earlier_peak_;  // the highest from before the snapshot's was restarted
+  std::vector<Past> pasts_;
 };
 
 }  // namespace memwatch

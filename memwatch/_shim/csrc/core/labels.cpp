@@ -11,7 +11,6 @@ namespace {
 
 constexpr size_t kRoomForScopes = 50'000;
 constexpr size_t kRoom = 150'000;
-static_assert(kRoom * kPhases < 1 << 20, "a packed block has 20 bits for its account");
 
 struct Table {
   SpinLock<LockRank::kLabels> lock;

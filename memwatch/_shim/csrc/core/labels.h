@@ -1,27 +1,18 @@
-// The names of modules and scopes, by number, and the accounts that memory is charged to.
+// The names of the timeline's spans, by number.
 #pragma once
 
 #include <cstdint>
-#include <iterator>
 #include <string>
 #include <string_view>
+
+#include "core/phase.h"
 
 namespace memwatch {
 
 using Label = uint32_t;
 
-// The first labels. memwatch/_shim/library.py knows kNoModule and kGraphCapture.
+// The first labels. memwatch/_shim/library.py knows kNoModule.
 enum : Label { kNoModule, kGraphCapture, kGraphReplay, kOverwrittenReplay, kBackward, kOthers };
-
-enum class Phase : uint8_t { kNone, kForward, kBackward, kOptimizer, kScope, kGraph };
-constexpr const char* kPhaseNames[] = {"", "forward", "backward", "optimizer", "scope", "graph"};
-constexpr uint32_t kPhases = std::size(kPhaseNames);
-
-using Account = uint32_t;
-constexpr Account kNoAccount = 0;
-constexpr Account account_of(Label label, Phase phase) {
-  return label * kPhases + static_cast<uint32_t>(phase);
-}
 
 namespace labels {
 

@@ -61,14 +61,29 @@ void Ledger::count_free_early(const Block& block) noexcept {
 
 void Ledger::refund(const Block& block) noexcept {
   std::lock_guard guard(lock_);
-  book(block.charge, -block.size);
+  if (block.charge) composition_.free(block.charge, block.size);
 }
 
 void Ledger::charge_late(const void* address, Charge charge) {
   std::lock_guard guard(lock_);
   Block* const block = blocks_.find(address);
-  if (block != nullptr && !block->charge) book(block->charge = charge, block->size);
+  if (block != nullptr && charge && !block->charge) {
+    block->charge = {charge.site, charge.is_sampled, allocations_};
+    composition_.allocate(charge, block->size, allocations_, now_.allocated);
+  }
   note_what_is_listed();
+}
+
+void Ledger::move_to_site(const void* address, SiteId site) {
+  std::lock_guard guard(lock_);
+  const Block block = blocks_.copy_of(address);
+  if (!block.charge) return;
+  composition_.move(block.charge, block.size, site);
+  if (PackedBlock* const packed = blocks_.packed.find(address)) {
+    packed->site = site;
+  } else {
+    blocks_.find(address)->charge.site = site;
+  }
 }
 
 bool Ledger::prepare_free(const void* address) noexcept {
@@ -106,7 +121,8 @@ bool Ledger::list(const void* address, const Block& block) noexcept {
 bool Ledger::list_packed(const void* address, int64_t size, Charge charge) noexcept try {
   std::lock_guard guard(lock_);
   if (observer_ || blocks_.has_whole(address)) return false;
-  if (!blocks_.packed.add(PackedBlock::of(address, size, charge, allocations_))) return false;
+  charge.birth = allocations_;
+  if (!blocks_.packed.add(PackedBlock::of(address, size, charge))) return false;
   lists_any_.store(true, std::memory_order_relaxed);
   return true;
 } catch (const std::bad_alloc&) {
@@ -124,8 +140,8 @@ void Ledger::allocate_direct(const void* address, int64_t bytes, Charge charge) 
   if (const auto stale = take_from_table(address)) {
     change_levels(-stale->size, -stale->size, stale->charge);
   }
-  if (add_to_table(address, {bytes, bytes, charge, allocations_ + 1}))
-    change_levels(bytes, bytes, charge);
+  charge.birth = allocations_ + 1;
+  if (add_to_table(address, {bytes, bytes, charge})) change_levels(bytes, bytes, charge);
 }
 
 void Ledger::free_direct(const void* address, bool stays_reserved) noexcept {
@@ -159,6 +175,7 @@ void Ledger::add_pool_request(Owner owner, int64_t bytes) noexcept {
 void Ledger::count_oom() noexcept {
   std::lock_guard guard(lock_);
   ++ooms_;
+  composition_.note_oom();
 }
 
 void Ledger::count_retries(int64_t count) noexcept {
@@ -178,10 +195,10 @@ Figures Ledger::read(WindowId id) noexcept {
   return figures_of(find(id));
 }
 
-Figures Ledger::read(WindowId id, std::vector<Balance>& balances) {
+Figures Ledger::read(WindowId id, Moment& sites) {
   std::lock_guard guard(lock_);
   settle();
-  balances = balances_.read(now_.allocated);
+  sites = composition_.read(Composition::kNow, now_.allocated, allocations_);
   return figures_of(find(id));
 }
 
@@ -206,26 +223,23 @@ void Ledger::restart_window(WindowId id) noexcept {
   std::lock_guard guard(lock_);
   settle();
   if (const auto window = find(id); window != windows_.end()) window->extremes = running_;
-  if (id == kSnapshotWindow && is_used()) composition_.restart_snapshot_peak(now_.allocated);
+  if (id == kSnapshotWindow && is_used()) {
+    composition_.restart_snapshot_peak(now_.allocated, allocations_);
+  }
 }
 
 Moment Ledger::read_sites(Composition::View view) {
   std::lock_guard guard(lock_);
-  Moment moment = composition_.read(view, now_.allocated);
-  steps_.catch_up(allocations_);
-  moment.batch = steps_.batch();
-  return moment;
+  return composition_.read(view, now_.allocated, allocations_);
 }
 
-Steps::Ends Ledger::step_ends() noexcept {
+void Ledger::end_step(bool was_counted) noexcept {
   std::lock_guard guard(lock_);
-  steps_.catch_up(allocations_);
-  return steps_.ends();
+  composition_.end_step(allocations_, was_counted);
 }
 
-Tick Ledger::end_tick(Figures& figures, Details& details, std::vector<Balance>& balances) {
+Tick Ledger::end_tick(Figures& figures, Details& details) {
   std::lock_guard guard(lock_);
-  if (is_charging) balances = balances_.read(now_.allocated);
   settle();
   figures = figures_of(find(kLifetimeWindow));
   fill_details(details);
@@ -260,13 +274,13 @@ void Ledger::fill_details(Details& details) const noexcept {
 
 // If the host is out of memory, the job has its block, and that matters more than the count.
 bool Ledger::add_to_table(const void* address, Block block) noexcept try {
-  if (block.birth == 0) block.birth = allocations_;
+  if (block.charge.birth == 0) block.charge.birth = allocations_;
   if (observer_) {
     observer_->allocated(blocks_.add(address, block));
   } else if (block.pool != kNoPool || block.size > PackedBlock::kMaxBytes) {
     blocks_.add(address, block);
   } else {
-    blocks_.packed.add(PackedBlock::of(address, block.size, block.charge, block.birth));
+    blocks_.packed.add(PackedBlock::of(address, block.size, block.charge));
   }
   note_what_is_listed();
   return true;
@@ -292,27 +306,29 @@ void Ledger::announce_if_used() noexcept {
   if (is_used()) announce();
 }
 
-inline void Ledger::book(Charge charge, int64_t bytes) noexcept {
-  if (charge.account != kNoAccount) balances_.add(charge.account, bytes);
-  if (charge.site != kNoSite) composition_.add(charge, bytes);
-  if (charge.scales) steps_.add_scaling(charge.weight_of(bytes));
-}
-
 inline void Ledger::change_levels(int64_t allocated, int64_t reserved, Charge charge) noexcept {
-  book(charge, allocated);
   if (allocated > 0) {
-    steps_.catch_up(allocations_++);
-    if (charge.scales) steps_.note_level(now_.allocated + allocated);
     floors_.add(now_.allocated);
+    ++allocations_;
+    if (charge) composition_.allocate(charge, allocated, allocations_, now_.allocated + allocated);
+  } else if (allocated < 0 && charge) {
+    composition_.free(charge, -allocated);
   }
   now_.allocated += allocated;
   now_.reserved += reserved;
-  composition_.note_level(now_.allocated);
+  composition_.note_level(now_.allocated, allocations_);
   running_.widen_to(Extremes::at(now_));
   ticks_peak_outside_pools_ =
       std::max(ticks_peak_outside_pools_, now_.allocated - allocated_in_pools_);
-  if (now_.reserved > 0) is_used_.store(true, std::memory_order_relaxed);
+  if (!is_used() && now_.reserved > 0) note_first_use();
   if (hooks.levels_changed && is_used()) announce();
+}
+
+[[gnu::noinline]] void Ledger::note_first_use() noexcept {
+  is_used_ = true;
+  const int device = this - &ledger_of(0);
+  int highest = highest_used_device;
+  while (highest < device && !highest_used_device.compare_exchange_weak(highest, device)) continue;
 }
 
 [[gnu::noinline]] void Ledger::announce() noexcept {

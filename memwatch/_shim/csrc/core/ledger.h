@@ -10,7 +10,6 @@
 
 #include "base/fork.h"
 #include "base/locks.h"
-#include "core/accounts.h"
 #include "core/blocks.h"
 #include "core/composition.h"
 #include "core/floors.h"
@@ -83,6 +82,8 @@ class alignas(64) Ledger {
   // For a block whose free, or whose allocation, was reported with no charge.
   void refund(const Block& block) noexcept;
   void charge_late(const void* address, Charge charge);
+  // For a block whose purpose has come out since it was allocated.
+  void move_to_site(const void* address, SiteId site);
   // The quick way to free a block, for one that is not kept whole: prepare_free() says whether it
   // is such a one, and the report of its free then takes it from the table, if it is there.
   bool prepare_free(const void* address) noexcept;
@@ -115,22 +116,22 @@ class alignas(64) Ledger {
   // Each of these is one step with respect to allocations. All figures are kUnknown if there is no
   // such window.
   Figures read(WindowId id) noexcept;
-  Figures read(WindowId id, std::vector<Balance>& balances);
+  Figures read(WindowId id, Moment& sites);
   WindowId open_window(Figures& at_start);
   Figures close_window(WindowId id) noexcept;
   void restart_window(WindowId id) noexcept;
   // Gives the lifetime's figures, and all details but the recent ones.
-  Tick end_tick(Figures& figures, Details& details, std::vector<Balance>& balances);
+  Tick end_tick(Figures& figures, Details& details);
 
   // The same figures and details, with the floors, and without ending the tick.
   void read_all(Figures& figures, Details& details, Floors::Table& floors) noexcept;
 
   Moment read_sites(Composition::View view);
-  Steps::Ends step_ends() noexcept;
+  void end_step(bool was_counted) noexcept;
   template <class Action>
-  void with_composition(Action action) {
+  auto with_composition(Action action) {
     std::lock_guard guard(lock_);
-    action(composition_);
+    return action(composition_);
   }
 
   void set_observer(std::unique_ptr<BlockObserver> observer) noexcept;
@@ -155,7 +156,6 @@ class alignas(64) Ledger {
   };
 
   void change_levels(int64_t allocated, int64_t reserved, Charge charge = {}) noexcept;
-  void book(Charge charge, int64_t bytes) noexcept;
   void note_what_is_listed() noexcept {
     lists_any_.store(blocks_.size() != 0, std::memory_order_relaxed);
     lists_any_whole_.store(blocks_.has_any_whole(), std::memory_order_relaxed);
@@ -164,6 +164,7 @@ class alignas(64) Ledger {
   std::optional<Block> take_from_table(const void* address) noexcept;
   void tell_of_free(const Block& block) noexcept;
   void fill_details(Details& details) const noexcept;
+  void note_first_use() noexcept;
   void announce() noexcept;
   void settle() noexcept;
   std::vector<Window>::iterator find(WindowId id) noexcept;
@@ -193,10 +194,8 @@ class alignas(64) Ledger {
   int64_t inactive_split_bytes_ = kUnknown;
   int64_t limit_bytes_ = kUnknown;
   std::unique_ptr<BlockObserver> observer_;
-  Steps steps_;
   BlockTable blocks_;
   Composition composition_;
-  Balances balances_;
   WindowId last_id_ = kTickWindow;
   std::vector<Window> windows_{
       {kLifetimeWindow, {}}, {kSnapshotWindow, {}}, {kTorchWindow, {}}, {kTickWindow, {}}};
@@ -208,25 +207,26 @@ constexpr int kCpu = -1;
 constexpr int kMaxCudaDevices = 128;
 
 Ledger& ledger_of(int device) noexcept;
+inline std::atomic<int> highest_used_device{kCpu};
 
 template <class Action>
 void for_each_ledger(Action action) {
   for (int device = kCpu; device < kMaxCudaDevices; ++device) action(ledger_of(device));
 }
 
+// Quicker, since most ledgers are never used.
+template <class Action>
+void for_each_used_ledger(Action action) {
+  for (int device = kCpu; device <= highest_used_device; ++device) {
+    if (ledger_of(device).is_used()) action(ledger_of(device));
+  }
+}
+
 // Published with the figures, since a job can change it as it runs.
 inline std::atomic<bool> caching_is_off{false};
 
-// Whether the ledgers have observers. Every block is listed while they do, or while any is charged.
+// Whether the ledgers have observers. Every block is listed while they do.
 inline std::atomic<bool> is_observed{false};
-
-inline bool lists_every_block() noexcept {
-  return is_charging.load(std::memory_order_relaxed) || is_observed.load(std::memory_order_relaxed);
-}
-
-inline Account account_for_new_block() noexcept {
-  return is_charging.load(std::memory_order_relaxed) ? current_account.now() : kNoAccount;
-}
 
 inline std::string device_name(int device) {
   return device == kCpu ? "cpu" : "cuda:" + std::to_string(device);

@@ -1,4 +1,4 @@
-// The blocks of which only a size, a charge and a birth are kept, in at most 64 bytes each.
+// The blocks of which only a size and a charge are kept, in at most 64 bytes each.
 //
 // Open addressing, since a node for each block would cost more memory than that, and a malloc.
 #pragma once
@@ -12,19 +12,16 @@
 namespace memwatch {
 
 struct PackedBlock {
-  static constexpr int64_t kMaxBytes = (int64_t{1} << 46) - 1;
+  static constexpr int64_t kMaxBytes = (int64_t{1} << 47) - 1;
 
   const void* address;
-  uint64_t size : 46, site : 16, is_sampled : 1, scales : 1;
-  uint64_t account : 20, birth : 44;
+  uint64_t size : 47, site : 16, is_sampled : 1;
+  int64_t birth;
 
-  static PackedBlock of(const void* address, int64_t size, Charge charge, int64_t birth) noexcept {
-    return {address,       uint64_t(size), charge.site,    charge.is_sampled,
-            charge.scales, charge.account, uint64_t(birth)};
+  static PackedBlock of(const void* address, int64_t size, Charge charge) noexcept {
+    return {address, uint64_t(size), charge.site, charge.is_sampled, charge.birth};
   }
-  Charge charge() const noexcept {
-    return {Account(account), SiteId(site), bool(is_sampled), bool(scales)};
-  }
+  Charge charge() const noexcept { return {SiteId(site), bool(is_sampled), birth}; }
 };
 
 class PackedBlocks {

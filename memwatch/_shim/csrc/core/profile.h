@@ -1,9 +1,10 @@
-// Turns a ledger's moments into profiles whose sites add up to the device's exact total.
+// Turns a ledger's moments into profiles whose sites add up to the exact total, and groups them.
 #pragma once
 
 #include <algorithm>
 #include <map>
 #include <string>
+#include <unordered_map>
 
 #include "core/ledger.h"
 #include "core/sites.h"
@@ -12,26 +13,32 @@ namespace memwatch::profile {
 
 // Whether the process had allocated anything when profiling began.
 inline std::atomic<bool> began_late{false};
+// MEMWATCH_MODULES.
+inline std::atomic<bool> shows_modules{false};
 
-// What the exact blocks leave of the total is known. Estimates that come to more are scaled down to
-// it, and what they leave of it becomes a site of its own.
+// The bytes that the exact blocks leave of the total are known. Estimates that come to more are
+// scaled down to those bytes, and any bytes that the estimates leave become a site of their own.
 inline Moment balanced(Moment moment) {
   int64_t rest = moment.total_bytes, estimated = 0;
-  for (const auto& [site, usage] : moment.sites)
-    rest -= usage.bytes, estimated += usage.sampled_bytes;
+  for (const SiteUsage& usage : moment.sites) {
+    rest -= usage.bytes;
+    estimated += usage.sampled_bytes;
+  }
   const bool is_too_much = estimated > rest;
-  for (auto& [site, usage] : moment.sites) {
+  for (SiteUsage& usage : moment.sites) {
     int64_t share = std::exchange(usage.sampled_bytes, 0);
     if (is_too_much && share > 0) {
       const int64_t whole = std::exchange(estimated, estimated - share);
       share = __int128{share} * std::max<int64_t>(rest, 0) / whole;
     }
-    usage.bytes += share, rest -= share;
+    usage.bytes += share;
+    rest -= share;
   }
-  const SiteId unknown = profile_mode != ProfileMode::kSampled ? sites::kOlderBlocks
-                         : began_late                          ? sites::kOlderAndSmallBlocks
-                                                               : sites::kSmallBlocks;
-  if (rest > 0) moment.sites.emplace_back(unknown, Usage{rest});
+  SiteId unknown = sites::kOlderBlocks;
+  if (profile_mode == ProfileMode::kSampled) {
+    unknown = began_late ? sites::kOlderAndSmallBlocks : sites::kSmallBlocks;
+  }
+  if (rest > 0) moment.sites.push_back({unknown, rest});
   return moment;
 }
 
@@ -39,28 +46,66 @@ inline Moment read(int device, Composition::View view) {
   return balanced(ledger_of(device).read_sites(view));
 }
 
-using Parts = std::vector<std::pair<std::string, int64_t>>;
-
-// The `count` largest, and then all others as "(other)".
-template <class NameOf>
-Parts largest(const Moment& moment, size_t count, NameOf name_of) {
-  std::map<std::string, int64_t> sums;
-  for (const auto& [site, usage] : moment.sites) sums[name_of(site)] += usage.bytes;
-  int64_t others = sums["(other)"];
-  sums.erase("(other)");
-  Parts parts(sums.begin(), sums.end());
-  std::stable_sort(parts.begin(), parts.end(),
-                   [](auto& a, auto& b) { return a.second > b.second; });
-  for (; parts.size() > count; parts.pop_back()) others += parts.back().second;
-  if (others > 0) parts.emplace_back("(other)", others);
-  return parts;
+// The part of a site's activations that has outlived its step, and so is merely kept.
+inline int64_t kept_bytes(const SiteUsage& usage) noexcept {
+  if (sites::kind_of(usage.site) != sites::Kind::kActivations) return 0;
+  return std::clamp<int64_t>(usage.earlier_bytes, 0, std::max<int64_t>(0, usage.bytes));
 }
 
-inline Parts lines_of(const Moment& moment) { return largest(moment, 10, sites::line_of); }
+struct Part {
+  std::string name;
+  int64_t bytes;
+  Phase phase = Phase::kNone;
+};
 
-inline Parts kinds_of(const Moment& moment) {
-  return largest(moment, std::size(sites::kKindNames),
-                 [](SiteId site) { return sites::kKindNames[int(sites::kind_of(site))]; });
+// The largest first. Any after the first `count` are summed as "(other)".
+inline std::vector<Part> largest(std::vector<Part> parts, size_t count) {
+  std::stable_sort(parts.begin(), parts.end(), [](auto& a, auto& b) { return a.bytes > b.bytes; });
+  std::vector<Part> shown;
+  Part others{"(other)", 0};
+  for (Part& part : parts) {
+    if (shown.size() == count || (part.name == others.name && part.phase == others.phase)) {
+      others.bytes += part.bytes;
+    } else if (part.bytes > 0) {
+      shown.push_back(std::move(part));
+    }
+  }
+  if (others.bytes > 0) shown.push_back(others);
+  return shown;
+}
+
+inline std::vector<Part> lines_of(const Moment& moment) {
+  std::unordered_map<const sites::Frame*, int64_t> by_frame;
+  for (const SiteUsage& usage : moment.sites) {
+    by_frame[&sites::users_frame_of(usage.site)] += usage.bytes;
+  }
+  std::map<std::string, int64_t> by_line;
+  for (const auto& [frame, bytes] : by_frame) by_line[sites::line_of(*frame)] += bytes;
+  std::vector<Part> parts;
+  for (const auto& [line, bytes] : by_line) parts.push_back({line, bytes});
+  return largest(std::move(parts), 10);
+}
+
+inline std::vector<Part> kinds_of(const Moment& moment) {
+  std::vector<Part> parts;
+  for (const char* name : sites::kKindNames) parts.push_back({name, 0});
+  for (const SiteUsage& usage : moment.sites) {
+    const int64_t kept = kept_bytes(usage);
+    parts[int(sites::kind_of(usage.site))].bytes += usage.bytes - kept;
+    parts[int(sites::Kind::kOther)].bytes += kept;
+  }
+  return largest(std::move(parts), std::size(sites::kKindNames));
+}
+
+inline std::vector<Part> modules_of(const Moment& moment, size_t count) {
+  std::map<std::pair<sites::TextId, Phase>, int64_t> sums;
+  for (const SiteUsage& usage : moment.sites) sums[sites::module_of(usage.site)] += usage.bytes;
+  std::vector<Part> parts;
+  for (const auto& [module, bytes] : sums) {
+    const std::string_view name = module.first != 0 ? sites::text_of(module.first) : "(no module)";
+    parts.push_back({std::string(name), bytes, module.second});
+  }
+  return largest(std::move(parts), count);
 }
 
 }  // namespace memwatch::profile

@@ -1,5 +1,6 @@
 #include "core/sites.h"
 
+#include <algorithm>
 #include <cstring>
 #include <functional>
 #include <type_traits>
@@ -22,6 +23,8 @@ template <class Item, size_t kRoom>
 class Table {
  public:
   const Item& operator[](uint32_t id) const noexcept { return items_[id]; }
+
+  size_t size() const noexcept { return last_id_; }
 
   // `keep` makes what is stored of a new item.
   template <class Keep>
@@ -61,7 +64,9 @@ Tables tables;
 
 [[maybe_unused]] const bool has_first_sites = [] {
   const auto add = [](const char* name, Kind kind) {
-    intern(Site{intern(Stack{0, intern(Frame{0, intern(name), 0, false})}), 0, 0, kind, false, 0});
+    Site site{intern(Stack{0, intern(Frame{0, intern(name), 0, false})})};
+    site.first_kind = site.kind_if_kept = kind;
+    intern(site);
   };
   for (size_t kind = 0; kind < std::size(kKindNames); ++kind) add("(other)", Kind(kind));
   for (const char* name : {"(small blocks)", "(older blocks)", "(older and small blocks)"}) {
@@ -90,15 +95,28 @@ SiteId intern(const Site& site) {
                              [&](SiteId id) { return tables.kinds[id] = site.first_kind, site; });
 }
 
+size_t count() noexcept { return tables.sites.size(); }
+
 std::string_view text_of(TextId text) noexcept { return tables.texts[text]; }
 const Frame& frame_of(FrameId frame) noexcept { return tables.frames[frame]; }
 const Stack& stack_of(StackId stack) noexcept { return tables.stacks[stack]; }
 const Site& site_of(SiteId site) noexcept { return tables.sites[site]; }
 
-Kind kind_of(SiteId site) noexcept { return tables.kinds[site].load(std::memory_order_relaxed); }
+Kind kind_of(SiteId site) noexcept { return std::min(tables.kinds[site].load(), Kind::kOther); }
 
-void set_kind(SiteId site, Kind kind) noexcept {
-  if (site >= kFirstOfTheJob) tables.kinds[site].store(kind, std::memory_order_relaxed);
+bool set_kind(SiteId site, Kind kind) noexcept {
+  return site >= kFirstOfTheJob && tables.kinds[site].exchange(kind) != kind;
+}
+
+void note_kept(SiteId site) noexcept {
+  Kind unchanged = site_of(site).first_kind;
+  tables.kinds[site].compare_exchange_strong(unchanged, site_of(site).kind_if_kept);
+}
+
+bool scales_with_the_batch(SiteId site) noexcept {
+  const Kind kind = tables.kinds[site];
+  if (site_of(site).phase == Phase::kOptimizer) return false;
+  return kind == Kind::kActivations || kind == Kind::kTemporaries || kind == Kind::kOther;
 }
 
 const Frame& users_frame_of(SiteId site) noexcept {
@@ -108,11 +126,19 @@ const Frame& users_frame_of(SiteId site) noexcept {
   return frame_of(stack_of(stack != 0 ? stack : innermost).frame);
 }
 
-std::string line_of(SiteId site) {
-  const Frame& frame = users_frame_of(site);
+std::string line_of(const Frame& frame) {
   if (frame.file == 0) return std::string(text_of(frame.function));
   const std::string_view file = text_of(frame.file);
   return std::string(file.substr(file.rfind('/') + 1)) + ":" + std::to_string(frame.line);
+}
+
+std::pair<TextId, Phase> module_of(SiteId id) noexcept {
+  const Site& site = site_of(id);
+  if (site.scope != 0) return {site.scope, Phase::kScope};
+  if (site.phase == Phase::kBackward || site.phase == Phase::kOptimizer) {
+    return {site.module, site.phase};
+  }
+  return {site.module, site.module != 0 ? Phase::kForward : Phase::kNone};
 }
 
 }  // namespace memwatch::sites

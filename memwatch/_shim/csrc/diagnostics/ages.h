@@ -1,4 +1,4 @@
-// How old each site's live blocks are, which tells what earlier steps have left behind.
+// How old each site's live blocks are, and when each site last allocated.
 #pragma once
 
 #include <algorithm>
@@ -10,32 +10,35 @@
 
 namespace memwatch::ages {
 
-// A birth is the device's count of allocations.
+// Times go by the ledger's count of allocations.
 struct Row {
   int64_t site;
-  int64_t first_birth, last_birth;
-  int64_t size_bytes, largest_bytes;
-  int64_t earlier_bytes;  // from before the last optimizer step ended
+  int64_t first_birth = 0;      // of its live blocks
+  int64_t largest_bytes = 0;    // of those
+  int64_t last_allocation = 0;  // whether or not that block still lives
 
-  MEMWATCH_FIELDS(site, first_birth, last_birth, size_bytes, largest_bytes, earlier_bytes)
+  MEMWATCH_FIELDS(site, first_birth, largest_bytes, last_allocation)
 };
 
-inline std::vector<Row> read(Ledger& ledger, int64_t last_step_end) {
+inline std::vector<Row> read(Ledger& ledger) {
   std::map<SiteId, Row> by_site;
+  for (const SiteUsage& usage : ledger.read_sites(Composition::kEverAllocated).sites) {
+    by_site[usage.site] = {usage.site};
+  }
   ledger.with_blocks([&](BlockTable& table, BlockObserver*) {
     table.for_each([&](const Block& block) {
-      const SiteId site = block.charge.site;
-      const int64_t bytes = block.charge.weight_of(block.size);
-      Row& row = by_site.try_emplace(site, Row{site, block.birth, 0, 0, 0, 0}).first->second;
-      row.first_birth = std::min(row.first_birth, block.birth);
-      row.last_birth = std::max(row.last_birth, block.birth);
-      row.size_bytes += bytes;
+      Row& row = by_site.try_emplace(block.charge.site, Row{block.charge.site}).first->second;
+      const int64_t birth = block.charge.birth;
+      if (row.first_birth == 0 || birth < row.first_birth) row.first_birth = birth;
       row.largest_bytes = std::max(row.largest_bytes, block.size);
-      if (block.birth <= last_step_end) row.earlier_bytes += bytes;
     });
   });
   std::vector<Row> rows;
-  for (const auto& [site, row] : by_site) rows.push_back(row);
+  ledger.with_composition([&](const Composition& composition) {
+    for (const auto& [site, row] : by_site) {
+      rows.emplace_back(row).last_allocation = composition.last_birth(site);
+    }
+  });
   return rows;
 }
 

@@ -21,9 +21,8 @@ class PeakTracker final : public BlockObserver {
     int64_t size_bytes;
     int64_t serial;
     int64_t site;
-    int64_t account;
 
-    MEMWATCH_FIELDS(address, size_bytes, serial, site, account)
+    MEMWATCH_FIELDS(address, size_bytes, serial, site)
   };
 
   // Calls `action` with the ledger's tracker and table, under its lock, if it has a tracker.
@@ -103,7 +102,7 @@ class PeakTracker final : public BlockObserver {
 
   Row row_of(const void* address, const Block& block) const {
     return {reinterpret_cast<int64_t>(address), block.requested_bytes, block.serial,
-            block.charge.site, block.charge.account};
+            block.charge.site};
   }
 
   static inline std::atomic<int64_t> last_serial_{0};  // blocks outlive a tracker

@@ -11,7 +11,6 @@
 
 #include "base/own_file.h"
 #include "core/profile.h"
-#include "record/growth.h"
 #include "record/profile_json.h"
 
 namespace memwatch {
@@ -27,7 +26,6 @@ class ProfileFile {
 
   struct Device {
     Moment now, peak;
-    Growth growth;
   };
   // As of the last call of update() that returned true.
   std::map<int, Device> devices;
@@ -37,10 +35,8 @@ class ProfileFile {
     const auto now = Clock::now();
     if (profile_mode == ProfileMode::kOff || (!is_urgent && now < read_at_ + kPeriod)) return false;
     read_at_ = now;
-    const bool ends_stretch = now >= stretch_began_ + kStretch;
-    if (ends_stretch) stretch_began_ = now, has_changed_ = true;
     for (const int number : numbers) {
-      if (ledger_of(number).is_used()) read(number, ends_stretch);
+      if (ledger_of(number).is_used()) read(number);
     }
     // Encoding a large profile takes milliseconds, so it is given a small share of one core.
     const bool is_due = now >= written_at_ + cost_ * (has_new_peak_ ? 50 : 2000);
@@ -50,7 +46,7 @@ class ProfileFile {
 
  private:
   using Clock = std::chrono::steady_clock;
-  static constexpr std::chrono::milliseconds kPeriod{500}, kStretch{5000};
+  static constexpr std::chrono::milliseconds kPeriod{500}, kHighestCost{5};
   static constexpr size_t kMaxBytes = 1 << 20;
 
   static std::chrono::nanoseconds time_worked() noexcept {
@@ -59,15 +55,14 @@ class ProfileFile {
     return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
   }
 
-  void read(int number, bool ends_stretch) {
+  void read(int number) {
     Device& device = devices[number];
     const Moment now = std::exchange(device.now, profile::read(number, Composition::kNow));
     const Moment peak =
         std::exchange(device.peak, profile::read(number, Composition::kLifetimePeak));
     has_new_peak_ |= peak.total_bytes != device.peak.total_bytes;
-    has_changed_ |= has_new_peak_ || now.total_bytes != device.now.total_bytes ||
-                    now.site != device.now.site || now.step != device.now.step;
-    if (ends_stretch) device.growth.add(ledger_of(number).read_sites(Composition::kFloors));
+    has_changed_ |= now.allocations != device.now.allocations ||
+                    now.total_bytes != device.now.total_bytes || now.step != device.now.step;
   }
 
   // A write that fails, as on a full disk, leaves the last profile that was whole.
@@ -78,9 +73,10 @@ class ProfileFile {
     for (const auto& [number, device] : devices) {
       views.push_back({number, "now", device.now});
       views.push_back({number, "peak", device.peak});
-      views.push_back({number, "grown", device.growth.read()});
+      Ledger& ledger = ledger_of(number);
       views.push_back(
-          {number, "allocated", ledger_of(number).read_sites(Composition::kEverAllocated)});
+          {number, "grown", profile_json::latest_rises(ledger.read_sites(Composition::kHighs))});
+      views.push_back({number, "allocated", ledger.read_sites(Composition::kEverAllocated)});
     }
     const std::string json = profile_json::encode(views, kMaxBytes);
     const char* const temporary = place.temporary.c_str();
@@ -93,10 +89,10 @@ class ProfileFile {
     }
     has_changed_ = has_new_peak_ = false;
     written_at_ = Clock::now();
-    cost_ = std::min<Clock::duration>(time_worked() - began, kStretch / 1000);
+    cost_ = std::min<Clock::duration>(time_worked() - began, kHighestCost);
   }
 
-  Clock::time_point read_at_, written_at_, stretch_began_;
+  Clock::time_point read_at_, written_at_;
   Clock::duration cost_{};
   bool has_changed_ = false, has_new_peak_ = false;
 };

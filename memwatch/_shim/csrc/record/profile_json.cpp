@@ -2,18 +2,23 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <map>
 #include <unordered_map>
 
-#include "core/ledger.h"
+#include "core/profile.h"
 #include "core/sites.h"
 
 namespace memwatch::profile_json {
 namespace {
 
-constexpr size_t kMaxRowBytes = 48, kMaxViewBytes = 320 + 7 * kMaxRowBytes;
+constexpr size_t kMaxRowBytes = 48, kMaxViewBytes = 360 + 7 * kMaxRowBytes;
+constexpr size_t kMaxHighBytes = 48;
 
-std::string row_of(std::initializer_list<int64_t> numbers) {
+// A site, or with this bit, the part of its activations that is merely kept.
+constexpr uint32_t kKept = 1 << 16;
+
+std::string row_of(const std::vector<int64_t>& numbers) {
   std::string text;
   for (const int64_t number : numbers) (text += text.empty() ? '[' : ',') += std::to_string(number);
   return text += ']';
@@ -45,13 +50,15 @@ struct List {
 class Tables {
  public:
   // Returns false, and must not be called again, if the site does not fit.
-  bool add(SiteId id, size_t max_bytes) {
+  bool add(uint32_t id, size_t max_bytes) {
     std::array<size_t, 4> sizes;
     for (size_t i = 0; i < sizes.size(); ++i) sizes[i] = lists_[i].json.size();
     lists_[kSites].index_of(id, [&] {
-      const sites::Site& site = sites::site_of(id);
-      return row_of(
-          {stack(site.stack), text(site.module), text(site.phase), int(sites::kind_of(id)), id});
+      const sites::Site& site = sites::site_of(SiteId(id));
+      std::vector<int64_t> row{stack(site.stack), text(site.module), phase(site.phase),
+                               int(kind_of(id))};
+      if (id < kKept) row.push_back(id);
+      return row_of(row);
     });
     size_t total = 0;
     for (const List& list : lists_) total += list.json.size();
@@ -61,9 +68,9 @@ class Tables {
     return false;
   }
 
-  int64_t index_of(SiteId site) const {
+  int64_t index_of(uint32_t id) const {
     const auto& indices = lists_[kSites].indices;
-    return indices.at(indices.count(site) ? site : sites::other_of(sites::kind_of(site)));
+    return indices.at(indices.count(id) ? id : sites::other_of(kind_of(id)));
   }
 
   std::string json() const {
@@ -76,6 +83,16 @@ class Tables {
 
   int64_t text(sites::TextId id) {
     return lists_[kTexts].index_of(id, [&] { return json_text(sites::text_of(id)); });
+  }
+
+  int64_t phase(Phase own) {
+    if (own == Phase::kNone) return text(0);
+    const auto encode = [&] { return json_text(kPhaseNames[int(own)]); };
+    return lists_[kTexts].index_of(UINT32_MAX - int(own), encode);
+  }
+
+  static sites::Kind kind_of(uint32_t id) {
+    return id < kKept ? sites::kind_of(id) : sites::Kind::kOther;
   }
 
   int64_t frame(sites::FrameId id) {
@@ -95,52 +112,93 @@ class Tables {
   std::array<List, 4> lists_;
 };
 
-// By the largest share that a site has of any view. Each comes with the room for its rows.
-std::vector<std::pair<SiteId, size_t>> by_importance(const std::vector<View>& views) {
-  std::map<SiteId, std::pair<double, size_t>> needs;
+// Calls `visit` with an id and its usage for each row that the moment has.
+template <class Visit>
+void for_each_row(const Moment& moment, Visit visit) {
+  for (SiteUsage usage : moment.sites) {
+    if (const int64_t kept = profile::kept_bytes(usage)) {
+      const int64_t count = std::llround(1.0 * usage.count * kept / usage.bytes);
+      visit(usage.site | kKept, SiteUsage{usage.site, kept, 0, count});
+      usage.bytes -= kept;
+      usage.count -= count;
+    }
+    if (usage.bytes != 0) visit(usage.site, usage);
+  }
+}
+
+struct Need {
+  uint32_t id = 0;
+  double share = 0;  // the largest that it has of any view
+  size_t row_bytes = 0;
+};
+
+std::vector<Need> by_importance(const std::vector<View>& views) {
+  std::map<uint32_t, Need> needs;
   for (const View& view : views) {
     double total = 1;
-    for (const auto& [site, usage] : view.moment.sites) total += usage.bytes;
-    for (const auto& [site, usage] : view.moment.sites) {
-      auto& [share, room] = needs[site];
-      share = std::max(share, usage.bytes / total), room += kMaxRowBytes;
-    }
-    if (view.moment.site != kNoSite) needs[view.moment.site].first = 1;
+    for (const SiteUsage& usage : view.moment.sites) total += usage.bytes;
+    for_each_row(view.moment, [&](uint32_t id, const SiteUsage& usage) {
+      Need& need = needs[id];
+      need.share = std::max(need.share, usage.bytes / total);
+      need.row_bytes += kMaxRowBytes + usage.highs.size() * kMaxHighBytes;
+    });
+    if (view.moment.site != kNoSite) needs[view.moment.site].share = 1;
   }
-  std::vector<std::pair<SiteId, std::pair<double, size_t>>> order(needs.begin(), needs.end());
-  std::stable_sort(order.begin(), order.end(),
-                   [](auto& a, auto& b) { return a.second > b.second; });
-  std::vector<std::pair<SiteId, size_t>> result;
-  for (const auto& [site, need] : order) result.emplace_back(site, need.second);
-  return result;
+  std::vector<Need> order;
+  for (const auto& [id, need] : needs) order.emplace_back(need).id = id;
+  std::stable_sort(order.begin(), order.end(), [](auto& a, auto& b) { return a.share > b.share; });
+  return order;
 }
 
 std::string encode(const View& view, const Tables& tables) {
   const Moment& moment = view.moment;
-  std::map<int64_t, Usage> rows;
-  for (const auto& [site, usage] : moment.sites) {
-    Usage& row = rows[tables.index_of(site)];
-    row.bytes += usage.bytes, row.count += usage.count;
-  }
+  std::map<int64_t, std::vector<int64_t>> rows;
+  for_each_row(moment, [&](uint32_t id, const SiteUsage& usage) {
+    const int64_t index = tables.index_of(id);
+    auto& row = rows.try_emplace(index, std::vector<int64_t>{index, 0, 0}).first->second;
+    row[1] += usage.bytes;
+    row[2] += usage.count;
+    if (index < sites::other_of(sites::Kind::kOther)) return;  // several sites have been folded
+    for (const High& high : usage.highs) {
+      row.insert(row.end(), {high.allocations, high.step, high.bytes});
+    }
+  });
   std::string json =
       "{\"device\":" + json_text(device_name(view.device)) + ",\"name\":" + json_text(view.name) +
       ",\"unix_ns\":" + std::to_string(moment.unix_ns) +
+      ",\"allocations\":" + std::to_string(moment.allocations) +
       ",\"step\":" + std::to_string(moment.step) +
       ",\"site\":" + std::to_string(moment.site == kNoSite ? -1 : tables.index_of(moment.site)) +
       ",\"batch\":" + row_of({moment.batch.scaling, moment.batch.fixed}) + ",\"rows\":[";
-  for (const auto& [index, row] : rows) json += row_of({index, row.bytes, row.count}) + ",";
+  for (const auto& [index, row] : rows) json += row_of(row) + ",";
   if (!rows.empty()) json.pop_back();
   return json + "]}";
 }
 
 }  // namespace
 
+Moment latest_rises(Moment highs) {
+  constexpr size_t kSitesKept = 16, kHighsKept = 48;
+  auto& rows = highs.sites;
+  for (SiteUsage& usage : rows) {
+    auto& own = usage.highs;
+    if (own.size() > kHighsKept) own.erase(own.begin(), own.end() - kHighsKept);
+    const auto is_late = [&](const High& high) { return 2 * high.allocations > highs.allocations; };
+    const auto first_late = std::find_if(own.begin() + 1, own.end(), is_late);
+    usage.bytes = own.back().bytes - (first_late - 1)->bytes;
+  }
+  std::sort(rows.begin(), rows.end(), [](auto& a, auto& b) { return a.bytes > b.bytes; });
+  if (rows.size() > kSitesKept) rows.erase(rows.begin() + kSitesKept, rows.end());
+  return highs;
+}
+
 std::string encode(const std::vector<View>& views, size_t max_bytes) {
   Tables tables;
   for (SiteId site = 1; site < sites::kSmallBlocks; ++site) tables.add(site, SIZE_MAX);
   size_t other_bytes = 256 + views.size() * kMaxViewBytes;
-  for (const auto& [site, row_bytes] : by_importance(views)) {
-    if ((other_bytes += row_bytes) > max_bytes || !tables.add(site, max_bytes - other_bytes)) break;
+  for (const Need& need : by_importance(views)) {
+    other_bytes += need.row_bytes;
+    if (other_bytes > max_bytes || !tables.add(need.id, max_bytes - other_bytes)) break;
   }
   std::string json = "{\"format\":\"memwatch-profile\",\"version\":1,\"finished_steps\":" +
                      std::to_string(finished_steps) + "," + tables.json() + ",\"views\":[";

@@ -14,6 +14,9 @@ struct View {
   Moment moment;
 };
 
+// Of the view kHighs, the few sites whose highs have risen most of late, with the latest of those.
+Moment latest_rises(Moment highs);
+
 // The smallest sites fold into "(other)" until it fits.
 std::string encode(const std::vector<View>& views, size_t max_bytes);
 

@@ -4,8 +4,8 @@
 #include <chrono>
 #include <map>
 
-#include "core/accounts.h"
-#include "core/ledger.h"
+#include "core/labels.h"
+#include "core/profile.h"
 #include "record/checked_bytes.h"
 #include "record/history.h"
 #include "record/host_memory.h"
@@ -43,17 +43,6 @@ struct Past {
 };
 Past& past = *new Past;
 
-void keep_largest(std::vector<Balance>& balances) {
-  if (balances.size() <= kModulesShown) return;
-  const auto first_other = balances.begin() + kModulesShown;
-  std::nth_element(balances.begin(), first_other, balances.end(),
-                   [](const Balance& a, const Balance& b) { return a.bytes > b.bytes; });
-  Balance others{account_of(kOthers, Phase::kNone), 0};
-  for (auto each = first_other; each != balances.end(); ++each) others.bytes += each->bytes;
-  balances.resize(kModulesShown);
-  balances.push_back(others);
-}
-
 void add_entry(std::string& entries, uint16_t position, uint8_t tag, std::string_view name,
                int64_t bytes) {
   name.remove_prefix(name.size() - std::min(name.size(), labels::kMaxBytes));
@@ -64,13 +53,6 @@ void add_entry(std::string& entries, uint16_t position, uint8_t tag, std::string
     uint8_t name_size;
   } const head{bytes, position, tag, static_cast<uint8_t>(name.size())};
   entries.append(reinterpret_cast<const char*>(&head), sizeof head).append(name);
-}
-
-void add_modules(std::string& modules, uint16_t position, std::vector<Balance> balances) {
-  keep_largest(balances);
-  for (const auto& [account, bytes] : balances) {
-    add_entry(modules, position, account % kPhases, labels::text_of(account / kPhases), bytes);
-  }
 }
 
 std::string section_of(const std::string& entries) {
@@ -126,11 +108,11 @@ void RecordFile::write_profile(Occasion occasion) {
   for (size_t position = 0; position < devices_.size(); ++position) {
     const auto found = past.profile.devices.find(devices_[position]);
     if (found == past.profile.devices.end() || shown++ >= kDevicesWithModules) continue;
-    for (const auto& [kind, bytes] : profile::kinds_of(found->second.peak)) {
-      add_entry(entries, position, 0, kind, bytes);
+    for (const auto& kind : profile::kinds_of(found->second.peak)) {
+      add_entry(entries, position, 0, kind.name, kind.bytes);
     }
-    for (const auto& [line, bytes] : profile::lines_of(found->second.now)) {
-      add_entry(entries, position, 1, line, bytes);
+    for (const auto& line : profile::lines_of(found->second.now)) {
+      add_entry(entries, position, 1, line.name, line.bytes);
     }
     for (const auto& [name, bytes] : libraries::bytes_on(devices_[position])) {
       add_entry(entries, position, 2, name, bytes);
@@ -142,7 +124,7 @@ void RecordFile::write_profile(Occasion occasion) {
 bool RecordFile::take_question() noexcept { return file_.clear_mode(S_IXUSR); }
 
 const char* RecordFile::write(Occasion occasion) noexcept try {
-  const bool has_modules = is_charging;
+  const bool has_modules = profile::shows_modules;
   const std::chrono::nanoseconds now = std::chrono::system_clock::now().time_since_epoch();
   const uint32_t unix_seconds = now.count() / 1'000'000'000;
   // The history takes up space only as it is written.
@@ -161,16 +143,18 @@ const char* RecordFile::write(Occasion occasion) noexcept try {
     if (is_new) ledger.restart_window(kTickWindow);
     Figures figures;
     Details details;
-    std::vector<Balance> balances;
-    const Tick tick = ledger.end_tick(figures, details, balances);
+    const Tick tick = ledger.end_tick(figures, details);
     const Extremes& seen = tick.extremes;
     recent.add(Recent::Clock::now(), tick);
     recent.fill(details);
     frame.add(figures);
     frame.add(details);
     if (!ledger.is_used()) continue;
-    if (devices_with_modules++ < kDevicesWithModules) {
-      add_modules(modules, position, std::move(balances));
+    if (has_modules && devices_with_modules++ < kDevicesWithModules) {
+      const Moment sites = profile::read(devices_[position], Composition::kNow);
+      for (const auto& module : profile::modules_of(sites, kModulesShown)) {
+        add_entry(modules, position, uint8_t(module.phase), module.name, module.bytes);
+      }
     }
     if (occasion == kFirst) history.write_all(file_, history_offset(1 + position));
     history.add(

@@ -4,7 +4,6 @@
 
 #include <mutex>
 
-#include "core/accounts.h"
 #include "timeline/span_stack.h"
 #include "torch/autograd.h"
 
@@ -37,26 +36,6 @@ Context on_node(const at::RecordFunction& node) {
 
 void after_node(const at::RecordFunction& node, at::ObserverContext*) { end_node(&node); }
 
-struct Step : at::ObserverContext {
-  Place place;
-  Closure outer = std::exchange(current_account.closure, {});
-};
-
-Context on_range(const at::RecordFunction& range) {
-  const std::string_view optimizer = autograd::optimizer_in(range.name());
-  if (!are_wanted() || optimizer.empty()) return nullptr;
-  auto step = std::make_unique<Step>();
-  step->place = enter(labels::intern(optimizer, false), Phase::kOptimizer);
-  return step;
-}
-
-void after_range(const at::RecordFunction&, at::ObserverContext* context) {
-  if (const auto* const step = static_cast<Step*>(context)) {
-    current_account.closure = step->outer;
-    leave(step->place);
-  }
-}
-
 }  // namespace
 
 void follow_autograd() {
@@ -68,7 +47,6 @@ void follow_autograd() {
     using Callback = at::RecordFunctionCallback;
     at::addGlobalCallback(
         Callback(on_node, after_node).scopes({at::RecordScope::BACKWARD_FUNCTION}));
-    at::addGlobalCallback(Callback(on_range, after_range).scopes({at::RecordScope::USER_SCOPE}));
   });
 }
 

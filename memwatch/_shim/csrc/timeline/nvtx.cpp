@@ -50,7 +50,7 @@ uint64_t register_counter(int device, const char* name) noexcept {
 void start() {
   if (is_on) return;
   domain = nvtxDomainCreateA("memwatch");  // loads the tool, if there is one
-  for (uint32_t phase = 1; phase < kPhases; ++phase) {
+  for (uint32_t phase = 1; phase < kSpanPhases; ++phase) {
     nvtxDomainNameCategoryA(domain, phase, kPhaseNames[phase]);
   }
   is_on = true;

@@ -34,7 +34,7 @@ namespace in_argument {
 enum { kNameId = 1, kNumber = 4, kText = 6 };
 }
 
-constexpr uint64_t kGpuCategory = kPhases;
+constexpr uint64_t kGpuCategory = kSpanPhases;
 // With this, the title and its padding each have a length of one byte.
 constexpr size_t kTitleBytes = 100;
 
@@ -44,7 +44,7 @@ constexpr size_t kTitleBytes = 100;
 Perfetto::Perfetto(uint64_t seed, std::string_view title)
     : sequence_(static_cast<uint32_t>(seed) >> 1 | 1 << 8), root_(seed >> 9), last_track_(root_) {
   add_root(title);
-  for (uint32_t phase = 1; phase < kPhases; ++phase) {
+  for (uint32_t phase = 1; phase < kSpanPhases; ++phase) {
     intern(in_interned::kCategories, phase, kPhaseNames[phase]);
   }
   intern(in_interned::kCategories, kGpuCategory, "gpu");

@@ -8,15 +8,14 @@
 
 #include <algorithm>
 #include <cstring>
-#include <list>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <set>
 
+#include "allocator/profiling/node_table.h"
+#include "allocator/profiling/site_finder.h"
 #include "base/fork.h"
-#include "core/accounts.h"
-#include "timeline/call_log.h"
 #include "timeline/span.h"
 
 namespace memwatch::spans {
@@ -25,24 +24,51 @@ namespace {
 using events::Track;
 
 constexpr int kNoPass = -1;
-// A backward pass can come after the thread that ran its forward has ended, as in DataParallel.
-constexpr size_t kEndedThreadsKept = 64;
+
+// A module's call in which an autograd node was made. The table of nodes has its serial.
+struct Call {
+  uint32_t serial = 0, parent = 0;  // 0 is no call
+  Label label = kNoModule;
+  bool is_wrapped = false;
+};
+
+// The latest calls, of all threads.
+class Calls {
+ public:
+  uint32_t add(Call call) noexcept {
+    std::lock_guard guard(lock_);
+    call.serial = ++last_serial_;
+    calls_[call.serial % kKept] = call;
+    return call.serial;
+  }
+
+  // The call and those round it, the outermost first.
+  void find(uint32_t serial, std::vector<Call>& chain) {
+    std::lock_guard guard(lock_);
+    for (; serial != 0 && calls_[serial % kKept].serial == serial; serial = chain.back().parent) {
+      chain.push_back(calls_[serial % kKept]);
+    }
+    std::reverse(chain.begin(), chain.end());
+  }
+
+  void unlock_after_fork() noexcept { new (&lock_) decltype(lock_); }
+
+ private:
+  static constexpr uint32_t kKept = 1 << 16;
+
+  SpinLock<LockRank::kCalls> lock_;
+  uint32_t last_serial_ = 0;
+  Call calls_[kKept];
+};
+Calls calls;
 
 struct Frame {
   Span span;
-  Account account = kNoAccount;
-  bool is_step = false;  // an optimizer's
-  int depth = 0;         // in modules
+  int depth = 0;  // in modules
   bool hides_modules = false;
-  bool is_call = false;
+  bool is_call = false, is_wrapper = false;
   int pass = kNoPass;
-  CallLog::Call call{};  // this call, or the one that this is the backward of
-};
-
-struct OpenScope {
-  uint64_t id;
-  Account account;
-  size_t frames_below;
+  Call call{};  // this call, or the one that this is the backward of
 };
 
 struct OpenNode {
@@ -54,16 +80,12 @@ struct Thread {
   // Other threads seldom take it, so it is a spin lock though CUDA and NVTX are called under it.
   SpinLock<LockRank::kThreadSpans> lock;
   Track track;
-  CurrentAccount* account = &current_account;  // null once the thread has ended
   std::vector<Frame> frames;
-  std::vector<OpenScope> scopes;
-  std::shared_ptr<CallLog> calls = std::make_shared<CallLog>();
 
   // Only the thread itself uses these.
+  uint64_t next_node = 0;  // the first whose call has not been noted
   std::vector<OpenNode> nodes;
-  uint64_t last_forward_thread = 0;
-  std::shared_ptr<CallLog> last_forward_calls;
-  std::vector<CallLog::Call> chain;
+  std::vector<Call> chain;
 
   bool hides_modules() const { return !frames.empty() && frames.back().hides_modules; }
 
@@ -73,51 +95,43 @@ struct Thread {
       const Frame& below = frames[frames.size() - 2];
       frame.depth = below.depth;
       frame.hides_modules = below.hides_modules;
-      frame.account = below.account;
     }
     frame.depth += modules;
-    frame.is_step = phase == Phase::kOptimizer;
-    if (is_shown && phase != Phase::kGraph) frame.account = account_of(label, phase);
     if (is_shown) frame.span = Span(track, label, phase, frame.depth, phase != Phase::kBackward);
     return frame;
   }
 
   void pop_to(size_t size) {
-    for (; frames.size() > size; frames.pop_back()) {
-      Frame& frame = frames.back();
-      frame.span.end();
-      if (frame.is_call) calls->leave(frame.call, at::sequence_number::peek());
+    for (; frames.size() > size; frames.pop_back()) frames.back().span.end();
+  }
+
+  // Call on the thread itself, before its innermost call changes. A call gets its serial only here,
+  // so that inference between a forward and its backward does not push the forward out.
+  void note_new_nodes() noexcept {
+    const uint64_t first = std::exchange(next_node, at::sequence_number::peek());
+    if (first == next_node) return;
+    uint32_t serial = 0;
+    for (Frame& frame : frames) {
+      if (!frame.is_call) continue;
+      frame.call.parent = serial;
+      if (frame.call.serial == 0) frame.call.serial = calls.add(frame.call);
+      serial = frame.call.serial;
     }
-  }
-
-  // The innermost of the scopes and the lowest `size` frames.
-  Account account_at(size_t size) const noexcept {
-    if (!scopes.empty() && scopes.back().frames_below >= size) return scopes.back().account;
-    return size == 0 ? kNoAccount : frames[size - 1].account;
-  }
-
-  void update_account() noexcept {
-    if (account == nullptr) return;
-    size_t size = frames.size();
-    account->account.store(account_at(size), std::memory_order_relaxed);
-    while (size > 0 && frames[size - 1].is_step) --size;
-    account->within_closure.store(account_at(size), std::memory_order_relaxed);
+    if (serial == 0) return;
+    node_table.note(at::RecordFunction::currentThreadId(), next_node, next_node - first,
+                    [serial](NodeTable::Origin& origin) { origin.call = serial; });
   }
 };
 
 struct Scope {
   Span span;
   Track track;
-  std::shared_ptr<Thread> thread;
 };
 
 struct Registry {
   Mutex<LockRank::kSpanRegistry> mutex;
   std::set<std::shared_ptr<Thread>> threads;
-  std::map<uint64_t, std::shared_ptr<CallLog>> calls;  // by autograd's id of the thread
-  std::list<uint64_t> ended;  // not a deque, which allocates as a fork handler makes it
   std::map<uint64_t, Scope> scopes;
-  uint64_t last_scope = 0;
   std::set<uint64_t> tracks_in_use;
 
   // Tracks are used again, or short-lived threads would add them without end.
@@ -142,10 +156,8 @@ class Registration {
 
   void join() {
     auto made = std::make_shared<Thread>();
-    id_ = at::RecordFunction::currentThreadId();
     std::lock_guard guard(registry->mutex);
     made->track = registry->take_track(kind_of_this_thread());
-    registry->calls[id_] = made->calls;
     registry->threads.insert(made);
     thread = std::move(made);
   }
@@ -153,32 +165,16 @@ class Registration {
   ~Registration() {
     if (!thread) return;
     std::lock_guard guard(registry->mutex);
-    std::lock_guard own_guard(thread->lock);
-    thread->account = nullptr;
     registry->threads.erase(thread);
     registry->tracks_in_use.erase(thread->track.key());
-    try {
-      registry->ended.push_back(id_);
-    } catch (const std::bad_alloc&) {
-      registry->calls.erase(id_);
-    }
-    if (registry->ended.size() > kEndedThreadsKept) {
-      registry->calls.erase(registry->ended.front());
-      registry->ended.pop_front();
-    }
   }
-
- private:
-  uint64_t id_ = 0;
 };
 thread_local Registration registration;
 
 const ForkHandler fork_handler([] {
-  const uint64_t last_scope = registry->last_scope;
   new (registry) Registry;
-  registry->last_scope = last_scope;
+  calls.unlock_after_fork();
   new (&registration.thread) std::shared_ptr<Thread>();
-  new (&current_account) CurrentAccount();
 });
 
 Thread& this_thread() {
@@ -194,42 +190,33 @@ Place entering(Begin begin) noexcept try {
   Thread& thread = this_thread();
   std::lock_guard guard(thread.lock);
   const Place place = thread.frames.size();
-  if (is_wanted && !begin(thread)) return kNeedsLabel;
-  thread.update_account();
+  if (is_wanted) begin(thread);
   return place;
 } catch (const std::exception&) {
   return PTRDIFF_MAX;
 }
 
 void push_call(Thread& thread, Label label, bool is_wrapper = false) {
-  const bool is_wrapped = !thread.frames.empty() && thread.frames.back().call.is_wrapper;
+  thread.note_new_nodes();
+  const bool is_wrapped = !thread.frames.empty() && thread.frames.back().is_wrapper;
   Frame& frame = thread.push(label, Phase::kForward, is_wrapped ? 0 : 1);
-  frame.call = thread.calls->enter(label, is_wrapper, is_wrapped, at::sequence_number::peek());
+  frame.call = {0, 0, label, is_wrapped};
   frame.is_call = true;
-}
-
-void find_chain(Thread& thread, uint64_t forward_thread, int64_t sequence_number) {
-  if (thread.last_forward_thread != forward_thread || !thread.last_forward_calls) {
-    std::lock_guard guard(registry->mutex);
-    const auto found = registry->calls.find(forward_thread);
-    thread.last_forward_thread = forward_thread;
-    thread.last_forward_calls = found == registry->calls.end() ? nullptr : found->second;
-  }
-  if (thread.last_forward_calls) thread.last_forward_calls->find(sequence_number, thread.chain);
+  frame.is_wrapper = is_wrapper;
 }
 
 }  // namespace
 
 bool are_wanted() noexcept {
-  constexpr auto relaxed = std::memory_order_relaxed;
-  return is_charging.load(relaxed) || events::is_on.load(relaxed) || nvtx::is_on.load(relaxed);
+  return events::is_on.load(std::memory_order_relaxed) ||
+         nvtx::is_on.load(std::memory_order_relaxed);
 }
 
-Place enter_module(Label label, bool is_wrapper) noexcept {
-  return entering([=](Thread& thread) {
-    if (thread.hides_modules()) return true;
-    if (label != kNoModule) push_call(thread, label, is_wrapper);
-    return label != kNoModule;
+Place enter_module(uintptr_t module) noexcept {
+  return entering([module](Thread& thread) {
+    if (thread.hides_modules()) return;
+    const auto [label, is_wrapper] = site_finder::span_name_of(module);
+    push_call(thread, label, is_wrapper);
   });
 }
 
@@ -240,23 +227,20 @@ Place enter_region(Label label) noexcept {
     } else {
       push_call(thread, label);
     }
-    return thread.frames.back().hides_modules = true;
+    thread.frames.back().hides_modules = true;
   });
 }
 
 Place enter(Label label, Phase phase) noexcept {
-  return entering([=](Thread& thread) {
-    thread.push(label, phase, 0);
-    return true;
-  });
+  return entering([=](Thread& thread) { thread.push(label, phase, 0); });
 }
 
 void leave(Place place) noexcept try {
   Thread* const thread = registration.thread.get();
   if (thread == nullptr) return;
   std::lock_guard guard(thread->lock);
+  thread->note_new_nodes();
   thread->pop_to(place);
-  thread->update_account();
 } catch (const std::exception&) {
 }
 
@@ -267,9 +251,9 @@ bool begin_node(const void* node, int pass, uint64_t forward_thread,
   // AccumulateGrad has no number. It runs just after the node that made its gradient.
   const bool has_number = sequence_number >= 0;
   thread.chain.clear();
-  if (has_number) find_chain(thread, forward_thread, sequence_number);
-
   std::lock_guard guard(thread.lock);
+  thread.note_new_nodes();
+  if (has_number) calls.find(node_table.find(forward_thread, sequence_number).call, thread.chain);
   [[maybe_unused]] const OneInstant instant{};
   auto& frames = thread.frames;
   // A node may run a backward pass of its own, whose spans go within that node's.
@@ -279,14 +263,11 @@ bool begin_node(const void* node, int pass, uint64_t forward_thread,
   const bool joins = place == frames.size() || frames[place].pass != pass;
   if (joins) {
     thread.pop_to(place);
-    Frame& root = thread.push(kBackward, Phase::kBackward, 0);
-    root.account = account_of(kNoModule, Phase::kBackward);
-    root.pass = pass;
+    thread.push(kBackward, Phase::kBackward, 0).pass = pass;
   }
   ++place;
-  for (const CallLog::Call& call : thread.chain) {
-    const bool is_open = place < frames.size() && frames[place].call.serial == call.serial &&
-                         frames[place].call.label == call.label;
+  for (const Call& call : thread.chain) {
+    const bool is_open = place < frames.size() && frames[place].call.serial == call.serial;
     if (!is_open) {
       thread.pop_to(place);
       Frame& frame = thread.push(call.label, Phase::kBackward, call.is_wrapped ? 0 : 1);
@@ -297,7 +278,6 @@ bool begin_node(const void* node, int pass, uint64_t forward_thread,
   }
   if (has_number) thread.pop_to(place);
   thread.nodes.push_back({node, frames.size()});
-  thread.update_account();
   return joins;
 } catch (const std::exception&) {
   return false;
@@ -317,40 +297,24 @@ void end_pass(int pass) noexcept try {
     size_t place = thread->frames.size();
     while (place > 0 && thread->frames[place - 1].pass == pass) --place;
     thread->pop_to(place);
-    thread->update_account();
   }
 } catch (const std::exception&) {
 }
 
-uint64_t open_scope(Label label, Phase phase) noexcept try {
-  if (!are_wanted()) return 0;
-  Thread& thread = this_thread();
+void open_scope(uint64_t id, Label label, Phase phase) noexcept try {
+  if (!are_wanted()) return;
   std::lock_guard guard(registry->mutex);
-  const uint64_t id = ++registry->last_scope;
   const Track track = registry->take_track(Track::kScopes);
-  registry->scopes[id] = {Span(track, label, phase, 0, false), track, registration.thread};
-  if (phase == Phase::kScope) {
-    std::lock_guard own_guard(thread.lock);
-    thread.scopes.push_back({id, account_of(label, phase), thread.frames.size()});
-    thread.update_account();
-  }
-  return id;
+  registry->scopes[id] = {Span(track, label, phase, 0, false), track};
 } catch (const std::exception&) {
-  return 0;
 }
 
 void close_scope(uint64_t id) noexcept {
   std::lock_guard guard(registry->mutex);
   auto closing = registry->scopes.extract(id);
   if (closing.empty()) return;
-  auto& [span, track, thread] = closing.mapped();
-  span.end();
-  registry->tracks_in_use.erase(track.key());
-  std::lock_guard own_guard(thread->lock);
-  auto& open = thread->scopes;
-  open.erase(std::remove_if(open.begin(), open.end(), [&](auto& each) { return each.id == id; }),
-             open.end());
-  thread->update_account();
+  closing.mapped().span.end();
+  registry->tracks_in_use.erase(closing.mapped().track.key());
 }
 
 }  // namespace memwatch::spans

@@ -1,5 +1,5 @@
 // What each thread is in the middle of: module calls, backward nodes, optimizer steps and scopes.
-// That decides what its allocations are charged to, and gives the timeline its spans.
+// Each is a span of the timeline and of NVTX.
 #pragma once
 
 #include <cstddef>
@@ -9,15 +9,13 @@
 
 namespace memwatch::spans {
 
-// Whether anything wants them: the charges, a timeline or NVTX.
+// Whether a timeline or NVTX is on.
 bool are_wanted() noexcept;
 
 // Each gives a place, which leave() takes to end that span and any left open within it.
 using Place = ptrdiff_t;
-constexpr Place kNeedsLabel = -1;
-// With kNoModule it begins nothing, and gives kNeedsLabel unless the call would not be shown.
-// A wrapper, such as DDP, and the module within it make one level.
-Place enter_module(Label label, bool is_wrapper) noexcept;
+// Takes the module's address. A wrapper, such as DDP, and the module within it make one level.
+Place enter_module(uintptr_t module) noexcept;
 // Modules within a compiled region are not shown. With kNoModule, nor is the region itself.
 Place enter_region(Label label) noexcept;
 Place enter(Label label, Phase phase) noexcept;
@@ -30,8 +28,8 @@ bool begin_node(const void* node, int pass, uint64_t forward_thread,
 void end_node(const void* node) noexcept;
 void end_pass(int pass) noexcept;
 
-// These may overlap, and end on any thread. 0 is no scope.
-uint64_t open_scope(Label label, Phase phase) noexcept;
-void close_scope(uint64_t scope) noexcept;
+// Scopes may overlap, and end on any thread. The caller gives each one an id of its own.
+void open_scope(uint64_t id, Label label, Phase phase) noexcept;
+void close_scope(uint64_t id) noexcept;
 
 }  // namespace memwatch::spans

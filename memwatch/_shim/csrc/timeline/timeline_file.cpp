@@ -219,11 +219,11 @@ bool TimelineFile::is_nearly_full(int64_t more_bytes) {
 void TimelineFile::add_peak(int device) {
   const Moment peak = profile::read(device, Composition::kLifetimePeak);
   const int64_t began_ns = start_ns_ + clock_shift_ns_;
-  const profile::Parts kinds = profile::kinds_of(peak), lines = profile::lines_of(peak);
+  const auto kinds = profile::kinds_of(peak), lines = profile::lines_of(peak);
   Perfetto::Arguments arguments{{"device", 0, devices_[device].name},
                                 {"peak_bytes", peak.total_bytes}};
   for (const auto* parts : {&lines, &kinds}) {
-    for (const auto& [name, bytes] : *parts) arguments.push_back({name, bytes});
+    for (const profile::Part& part : *parts) arguments.push_back({part.name, part.bytes});
   }
   const bool is_seen = devices_[device].values[kPeak] == peak.total_bytes;
   add_note(is_seen ? "peak" : "peak outside this timeline", "memwatch",

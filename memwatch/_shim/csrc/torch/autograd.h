@@ -1,8 +1,9 @@
 // The little of autograd's engine that the shim calls.
 #pragma once
 
+#include <c10/core/AutogradState.h>
+
 #include <functional>
-#include <string_view>
 
 namespace memwatch::autograd {
 
@@ -17,11 +18,11 @@ void queue_callback(void* engine, std::function<void()> callback)
 
 inline bool is_in_backward() noexcept { return &current_task && current_task() >= 0; }
 
-// Every optimizer's step runs in a range named like "Optimizer.step#AdamW.step". Empty for others.
-inline std::string_view optimizer_in(std::string_view range) noexcept {
-  constexpr std::string_view kPrefix = "Optimizer.step#";
-  if (range.substr(0, kPrefix.size()) != kPrefix) return {};
-  return range.substr(kPrefix.size(), range.rfind('.') - kPrefix.size());
+// The forward of a custom Function, and so of compiled code, runs with both kinds of gradients off.
+// no_grad() leaves forward gradients on.
+inline bool is_recording() noexcept {
+  const c10::AutogradState& modes = c10::AutogradState::get_tls_state();
+  return modes.get_grad_mode() || !(modes.get_fw_grad_mode() || modes.get_inference_mode());
 }
 
 }  // namespace memwatch::autograd

@@ -23,7 +23,8 @@ class Call {
   enum Kind : uint8_t { kAllocate, kFree, kEmptyCache };
   static constexpr DeviceIndex kAnyDevice = -1;
 
-  // The native allocator can free blocks in the middle of an allocation, so calls nest.
+  // Calls nest. The native allocator can free blocks in the middle of an allocation, and torch's
+  // memory history runs Python, and so its garbage collector, in the middle of either.
   Call(Kind of_kind, DeviceIndex on_device) noexcept
       : kind(of_kind),
         device(on_device),
@@ -35,6 +36,7 @@ class Call {
   struct Thread {
     Call* innermost;
     // An ordinary free is a tail call, and so has no Call. This is its block, until it is reported.
+    // Any free within that one gets a Call.
     const void* freeing;
   };
   static Thread& this_thread() noexcept {
@@ -57,6 +59,7 @@ class Call {
   const DeviceIndex device;
   Subject subject = Subject::kUnlisted;
   Charge charge;
+  const void* address = nullptr;  // of the block that is being freed
   PoolId pool = kNoPool;
   int64_t size = 0;
 

@@ -1,10 +1,9 @@
 #include "allocator/profiling/charging.h"
 
 #include <ATen/SequenceNumber.h>
-#include <ATen/record_function.h>
+#include <unistd.h>
 
 #include <algorithm>
-#include <mutex>
 #include <thread>
 
 #include "base/fork.h"
@@ -24,7 +23,14 @@ struct Thread {
   int exact_blocks_left = 1 << 14;
   uint64_t random = 0;  // of its own, so that the job's generators are untouched
 
+  // Threads and ranks that drew alike would all make the same error.
+  [[gnu::noinline]] void seed() noexcept {
+    const uint64_t process = getpid(), time = Clock::now().time_since_epoch().count();
+    random = (process << 40 ^ reinterpret_cast<uintptr_t>(this) ^ time) * 0x9e3779b97f4a7c15;
+  }
+
   bool draws(int64_t bytes) noexcept {
+    if (random == 0) seed();
     random = random * 6364136223846793005 + 1442695040888963407;
     return static_cast<int64_t>((random >> 40) % kSamplingBytes) < bytes;
   }
@@ -36,6 +42,7 @@ std::atomic<bool> pauses_backward{false};
 std::atomic<pthread_t> paused_threads[64];
 
 const ForkHandler fork_handler([] {
+  this_thread.random = 0;
   is_paused = false;
   for (auto& slot : paused_threads) slot = 0;
 });
@@ -54,33 +61,10 @@ const ForkHandler fork_handler([] {
   if (slot != std::end(paused_threads)) *slot = 0;
 }
 
-struct Step : at::ObserverContext {
-  sites::TextId outer;
-};
-
-std::unique_ptr<at::ObserverContext> on_range(const at::RecordFunction& range) {
-  const std::string_view optimizer = autograd::optimizer_in(range.name());
-  if (optimizer.empty()) return nullptr;
-  auto step = std::make_unique<Step>();
-  step->outer = std::exchange(this_thread.context.optimizer, site_finder::intern(optimizer));
-  return step;
-}
-
-void after_range(const at::RecordFunction&, at::ObserverContext* context) {
-  const auto* const step = static_cast<Step*>(context);
-  if (step == nullptr || (this_thread.context.optimizer = step->outer) != 0) return;
-  site_finder::step_has_ended();
-  ++finished_steps;
-}
-
 }  // namespace
 
-void follow_optimizers() {
-  static std::once_flag once;
-  std::call_once(once, [] {
-    at::addGlobalCallback(
-        at::RecordFunctionCallback(on_range, after_range).scopes({at::RecordScope::USER_SCOPE}));
-  });
+sites::TextId set_optimizer(sites::TextId optimizer) noexcept {
+  return std::exchange(this_thread.context.optimizer, optimizer);
 }
 
 void pause_for(std::chrono::nanoseconds longest) noexcept {
@@ -98,15 +82,15 @@ bool is_thread_paused(pthread_t thread) noexcept {
 [[gnu::hot, gnu::noinline]] Charge for_new_block(const site_finder::Request& request,
                                                  int64_t granule, bool& is_new_site) noexcept {
   if (is_paused.load(std::memory_order_relaxed)) wait_for_the_pause();
-  Charge charge{account_for_new_block()};
   const ProfileMode mode = is_observed.load(std::memory_order_relaxed)
                                ? ProfileMode::kExact
                                : profile_mode.load(std::memory_order_relaxed);
-  if (mode == ProfileMode::kOff || request.bytes <= 0) return charge;
+  if (mode == ProfileMode::kOff || request.bytes <= 0) return {};
 
   Thread* thread = &this_thread;
   asm("" : "+r"(thread));  // or the compiler would look the thread-local up at each use
-  thread->last_request.bytes = request.bytes, thread->last_request.caller = request.caller;
+  thread->last_request.bytes = request.bytes;
+  thread->last_request.caller = request.caller;
   site_finder::Context& context = thread->context;
   const uint64_t next_node = at::sequence_number::peek();
   context.new_nodes = next_node - std::exchange(context.next_node, next_node);
@@ -114,9 +98,9 @@ bool is_thread_paused(pthread_t thread) noexcept {
   const bool is_exact = is_early || mode == ProfileMode::kExact || request.bytes >= kSamplingBytes;
   const bool is_chosen = is_exact || thread->draws((request.bytes + granule - 1) & -granule);
   // However small a node's output, its backward may be large, and will ask for its site.
-  if (!is_chosen && context.new_nodes == 0) return charge;
-  const Charge found = site_finder::find(request, context, is_new_site);
-  return is_chosen ? Charge{charge.account, found.site, !is_exact, found.scales} : charge;
+  if (!is_chosen && context.new_nodes == 0) return {};
+  const SiteId site = site_finder::find(request, context, is_new_site);
+  return is_chosen ? Charge{site, !is_exact} : Charge{};
 }
 
 SiteId site_of_last_request(int64_t& bytes) noexcept {
@@ -124,7 +108,7 @@ SiteId site_of_last_request(int64_t& bytes) noexcept {
   if (profile_mode == ProfileMode::kOff || thread.last_request.bytes == 0) return kNoSite;
   bytes = thread.last_request.bytes;
   bool is_new;
-  return site_finder::find(thread.last_request, thread.context, is_new).site;
+  return site_finder::find(thread.last_request, thread.context, is_new);
 }
 
 }  // namespace memwatch::charging

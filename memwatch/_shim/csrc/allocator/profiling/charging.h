@@ -11,8 +11,8 @@
 
 namespace memwatch::charging {
 
-// Follows optimizers' steps. Safe to repeat.
-void follow_optimizers();
+// Says whose step this thread is in. Returns the earlier one, which the step's end must put back.
+sites::TextId set_optimizer(sites::TextId optimizer) noexcept;
 
 // While someone else looks at the job's tensors, and so keeps them alive, the job must not need
 // more memory. Allocations then wait, for at most that long. Zero lets them go.
@@ -23,8 +23,8 @@ bool is_thread_paused(pthread_t thread) noexcept;
 inline std::atomic<bool> is_paused{false};
 
 inline bool is_needed() noexcept {
-  return profile_mode.load(std::memory_order_relaxed) != ProfileMode::kOff || lists_every_block() ||
-         is_paused.load(std::memory_order_relaxed);
+  return profile_mode.load(std::memory_order_relaxed) != ProfileMode::kOff ||
+         is_observed.load(std::memory_order_relaxed) || is_paused.load(std::memory_order_relaxed);
 }
 
 // Call just before allocating, if is_needed(). `granule` is what the allocator rounds sizes up to.

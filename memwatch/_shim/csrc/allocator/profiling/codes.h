@@ -20,9 +20,9 @@ class Codes {
   struct Code {
     sites::TextId file, function;
     Owner owner;
-    std::optional<sites::Kind> kind;  // of all that is allocated beneath it
-    bool is_hidden;                   // the interpreter's own
-    bool is_named_step;
+    std::optional<sites::Kind> kind;                         // of all that is allocated beneath it
+    bool is_hidden;                                          // the interpreter's own
+    bool is_closure = false;                                 // of an optimizer's step
     std::unordered_map<uintptr_t, sites::FrameId> frames{};  // by instruction
   };
 
@@ -32,12 +32,8 @@ class Codes {
     if (const auto found = codes_.find(address); found != codes_.end()) return found->second;
     const std::string file = reader.file_of(address), function = reader.name_of(address);
     const std::string name = function.substr(function.rfind('.') + 1);
-    const Code code{sites::intern(file),
-                    sites::intern(function),
-                    owner_of(file),
-                    kind_of(file, name),
-                    file == "<shim>" || file == "__init__",
-                    name == "step"};
+    const Code code{sites::intern(file), sites::intern(function), owner_of(file),
+                    kind_of(file, name), file == "<shim>" || file == "__init__"};
     ++entries_;
     return codes_[address] = code;
   }
@@ -46,7 +42,8 @@ class Codes {
     sites::FrameId& id = code.frames[frame.instruction];
     if (id == 0) {
       ++entries_;
-      id = sites::intern({code.file, code.function, reader.line_of(frame), code.owner != kUser});
+      id = sites::intern(
+          sites::Frame{code.file, code.function, reader.line_of(frame), code.owner != kUser});
     }
     return id;
   }
@@ -88,6 +85,7 @@ class Codes {
         {"/nn/parameter.py", nullptr, Kind::kParameters},
         {"/accelerate/utils/", "set_module_tensor_to_device", Kind::kParameters},
         {"/optim/", "_init_group", Kind::kState},
+        {"/torch/optim/", "__init__", Kind::kState},
         {"/optim/optimizer.py", "load_state_dict", Kind::kState},
         {"/nn/parallel/distributed.py", "_ddp_init_helper", Kind::kGradients},
         {"/nn/parallel/distributed.py", "_pre_forward", Kind::kGradients},  // it rebuilds buckets

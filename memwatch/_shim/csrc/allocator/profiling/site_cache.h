@@ -17,7 +17,6 @@ class SiteCache {
   struct Entry {
     uint64_t key : 46;
     uint64_t has_phase : 1;
-    uint64_t scales : 1;
     uint64_t site : 16;
   };
 
@@ -39,7 +38,7 @@ class SiteCache {
     auto& set = index_[key % kSets];
     std::copy_backward(set, std::end(set) - 1, std::end(set));
     set[0] = {tag_of(key), place = next_place_++};
-    return entries_[place] = {key >> 18, false, false, kNoSite};
+    return entries_[place] = {key >> 18, false, kNoSite};
   }
 
   // For what a step is about to look for.

@@ -5,11 +5,10 @@
 #include <pthread.h>
 
 #include <algorithm>
-#include <set>
 #include <sstream>
 
 #include "allocator/profiling/codes.h"
-#include "allocator/profiling/module_tree.h"
+#include "allocator/profiling/node_table.h"
 #include "allocator/profiling/site_cache.h"
 #include "base/fork.h"
 #include "base/threads.h"
@@ -23,49 +22,41 @@ namespace {
 using sites::Kind;
 
 constexpr size_t kMaxDepth = 256;
+// A job may give each step's scope a name of its own.
+constexpr size_t kMaxSitesInScopes = 8192;
 
 uint64_t mixed(uint64_t hash, uint64_t value) noexcept {
   hash = (hash ^ value) * 0x9e3779b97f4a7c15;
   return hash ^ hash >> 32;
 }
 
-// A word holds a site, and above it the rest of its key.
-constexpr uint64_t kKeyBits = ~uint64_t{UINT16_MAX};
+struct Scope {
+  uint64_t id;
+  uint32_t thread;
+  size_t calls_outside;  // of modules and optimizers
+  std::string name;
+};
 
-// The forward site of each of the latest autograd nodes, by its thread and sequence number.
-class NodeSites {
- public:
-  void add(uint64_t thread, uint64_t number, SiteId site) noexcept {
-    const uint64_t key = key_of(thread, number);
-    words_[key % kKept] = key << 16 | site;
-    __builtin_prefetch(&words_[(key + 16) % kKept], 1);
-  }
-
-  SiteId find(uint64_t thread, uint64_t number) const noexcept {
-    const uint64_t key = key_of(thread, number), word = words_[key % kKept];
-    __builtin_prefetch(&words_[(key - 16) % kKept]);
-    return (word & kKeyBits) == key << 16 ? word : kNoSite;
-  }
-
- private:
-  static constexpr size_t kKept = 1 << 18;
-  static uint64_t key_of(uint64_t thread, uint64_t number) { return mixed(0, thread) + number; }
-  uint64_t words_[kKept];
+// A new site whose kind depends on whether a block outlives the call that made the block.
+struct Unsettled {
+  SiteId site;
+  uint32_t thread;
 };
 
 // Zeros, which take no memory until they are written.
 SiteCache cache;
-NodeSites node_sites;
 
 struct State {
-  SpinLock<LockRank::kSites> lock;  // also guards the two above, and the tables of sites
+  SpinLock<LockRank::kSites> lock;  // also guards the cache, and the tables of sites
   frames::Layout layout;
   Landmarks landmarks{};
   // Part of every key. It changes whenever an address comes to mean another code object or module.
   uint64_t generation = 1;
   Codes codes;
   ModuleTree modules;
-  std::set<SiteId> optimizers_temporaries;
+  std::vector<Scope> scopes;
+  size_t sites_in_scopes = 0;
+  std::vector<Unsettled> unsettled;
   void (*free_code)(PythonObject*) = nullptr;
 };
 State& state = *new State;
@@ -91,6 +82,7 @@ struct Situation {
   bool has_made_a_node = false;
   sites::TextId optimizer = 0;
   SiteId forward = kNoSite;
+  const Scope* scope = nullptr;  // this thread's innermost
 };
 
 const Codes::Reader reader(state.layout);
@@ -102,10 +94,10 @@ void walk(const Situation& situation, Visit visit) {
   if (state.layout.top < 0 || is_finalizing()) return;
   void* const thread_state = PyGILState_GetThisThreadState();
   if (thread_state == nullptr) return;
-  const auto [calls, backward_call] = state.landmarks;
-  const uintptr_t last = situation.is_in_backward ? backward_call : UINTPTR_MAX;
+  const auto calls = state.landmarks.module_calls;
+  const uintptr_t last = situation.is_in_backward ? state.landmarks.backward_call : UINTPTR_MAX;
   size_t depth = 0;
-  reader.walk(thread_state, [&, calls = calls](const frames::Frame& frame) {
+  reader.walk(thread_state, [&](const frames::Frame& frame) {
     if (frame.code == last) return false;
     const bool is_call = frame.code != 0 && (frame.code == calls[0] || frame.code == calls[1]);
     visit(frame, is_call ? reader.first_local(frame) : 0);
@@ -121,39 +113,52 @@ uint64_t key_of(const Situation& situation) noexcept {
                        situation.is_captured);
   if (situation.is_in_backward) key = mixed(key, request.bytes);  // which tells a gradient
   const uint64_t without_frames = key;
-  bool has_module = false;
+  size_t modules = 0;
   walk(situation, [&](const frames::Frame& frame, uintptr_t module) {
     key = mixed(key, (frame.code << 17) + frame.instruction + (module << 5));
     // One with no parent goes by its class, and its address may come back as another's.
-    if (module != 0 && !std::exchange(has_module, true)) key = mixed(key, reader.type_of(module));
+    if (module != 0 && modules++ == 0) key = mixed(key, reader.type_of(module));
   });
+  if (situation.scope != nullptr && modules <= situation.scope->calls_outside) {
+    key = mixed(key, std::hash<std::string>()(situation.scope->name));
+  }
   const bool is_named_by_thread = key == without_frames && situation.forward == kNoSite;
   return is_named_by_thread ? mixed(key, threads::serial()) : key;
 }
 
 struct Frames {
   std::vector<sites::FrameId> ids;  // the innermost first
+  size_t in_the_model = 0;          // how many of those lie within the outermost module's call
+  size_t calls = 0;                 // of modules and optimizers
   std::string module;
   std::optional<Kind> kind;
   bool is_in_a_compiler = false;  // with none of the user's code in between
-  bool ends_in_step = false;
+  bool is_in_a_step = false;      // an optimizer's, and not in its closure
 };
 
 Frames read_frames(const Situation& situation) {
   Frames found;
-  bool has_users_frame = false, is_named = false;
+  bool has_users_frame = false, is_named = false, is_in_a_closure = false;
   walk(situation, [&](const frames::Frame& frame, uintptr_t module) {
     if (!reader.has_code(frame)) return;
+    if (frame.code == state.landmarks.optimizer_step) {
+      if (is_in_a_closure) return;
+      found.is_in_a_step = true;
+      ++found.calls;
+      return;
+    }
     Codes::Code& code = state.codes.code_of(reader, frame.code);
     if (code.is_hidden) return;
-    if (found.ids.empty()) found.ends_in_step = code.is_named_step;
+    is_in_a_closure |= code.is_closure;
     found.ids.push_back(state.codes.frame_of(reader, frame, code));
     if (!found.kind && found.module.empty()) found.kind = code.kind;
     has_users_frame |= code.owner == Codes::kUser;
     found.is_in_a_compiler |= !has_users_frame && code.owner == Codes::kCompiler;
-    if (module == 0 || is_named) return;
-    found.module = state.modules.path_of(module, true);
-    if (found.module.empty()) found.module = reader.name_of_type(reader.type_of(module));
+    if (module == 0) return;
+    found.in_the_model = found.ids.size();
+    ++found.calls;
+    if (is_named) return;
+    found.module = state.modules.name_of(module, true);
     is_named = found.module.rfind("GraphModule", 0) != 0;  // which stands for the module round it
   });
   return found;
@@ -167,63 +172,109 @@ sites::FrameId frame_for_this_thread() {
   return sites::intern(sites::Frame{0, sites::intern(text), 0, true});
 }
 
-SiteId make_site(const Situation& situation) {
+// Settles this thread's sites whose blocks would be of `kind` if they were kept.
+void settle(Kind kind) noexcept {
+  const auto is_settled = [&](const Unsettled& each) {
+    const bool is_due = each.thread == threads::serial();
+    if (!is_due || sites::site_of(each.site).kind_if_kept != kind) return false;
+    for_each_used_ledger([&](Ledger& ledger) {
+      const auto holds_any = [&](Composition& sites) { return sites.holds_any(each.site); };
+      if (ledger.with_composition(holds_any)) sites::note_kept(each.site);
+    });
+    return true;
+  };
+  auto& all = state.unsettled;
+  all.erase(std::remove_if(all.begin(), all.end(), is_settled), all.end());
+}
+
+// Fills in all of a site but its own frames and its scope.
+sites::Site classify(const Situation& situation, const Frames& frames) {
   const Request& request = situation.request;
+  sites::Site site;
+  site.module = sites::intern(std::string_view(frames.module).substr(0, 1000));
+  site.caller = static_cast<uint32_t>(mixed(0, reinterpret_cast<uintptr_t>(request.caller)));
+  std::optional<Kind> kind_if_kept;
+  // Checkpointing turns gradients back on. A backward function or a hook runs without them.
+  const bool is_like_a_forward =
+      site.module != 0 || (situation.has_grad_mode && !frames.ids.empty());
+  if (situation.is_in_backward && is_like_a_forward) {
+    site.phase = Phase::kRecompute;
+    site.first_kind = Kind::kActivations;
+  } else if (situation.is_in_backward) {
+    site.phase = Phase::kBackward;
+    site.stack = sites::site_of(situation.forward).stack;
+    site.module = sites::site_of(situation.forward).module;
+    site.first_kind =
+        nodes::makes_a_gradient_of(request.bytes) ? Kind::kGradients : Kind::kTemporaries;
+  } else if (frames.is_in_a_step && site.module == 0) {
+    site.phase = Phase::kOptimizer;
+    site.module = situation.optimizer;
+    site.first_kind = Kind::kTemporaries;
+    kind_if_kept = Kind::kState;
+  } else if (site.module != 0 || situation.has_made_a_node) {
+    site.phase = Phase::kForward;
+    site.first_kind = Kind::kActivations;
+    if (!autograd::is_recording()) kind_if_kept = Kind::kOther;
+  }
+  const bool is_workspace = request.is_for_workspaces && request.is_for_workspaces(request.caller);
+  if (const auto known = is_workspace ? Kind::kWorkspace : frames.kind) {
+    site.first_kind = *known;
+    kind_if_kept.reset();
+  }
+  site.kind_if_kept = kind_if_kept.value_or(site.first_kind);
+  site.is_ignored = frames.is_in_a_compiler || is_workspace;
+  if (situation.is_captured) site.phase = Phase::kCapture;
+  return site;
+}
+
+SiteId make_site(const Situation& situation, Context& context) {
   state.generation += state.codes.trim();
   const Frames frames = read_frames(situation);
-  const bool is_workspace = request.is_for_workspaces && request.is_for_workspaces(request.caller);
-  sites::Site site{0,
-                   sites::intern(std::string_view(frames.module).substr(0, 1000)),
-                   0,
-                   Kind::kOther,
-                   frames.is_in_a_compiler || is_workspace,
-                   static_cast<uint16_t>(mixed(0, reinterpret_cast<uintptr_t>(request.caller)))};
-  const char* phase = "";
-  if (situation.is_in_backward) {
-    // Checkpointing turns gradients back on. A backward function or a hook runs without them.
-    if (site.module != 0 || (situation.has_grad_mode && !frames.ids.empty())) {
-      phase = "recompute", site.first_kind = Kind::kActivations;
-    } else {
-      const sites::Site& forward = sites::site_of(situation.forward);
-      phase = "backward", site.stack = forward.stack, site.module = forward.module;
-      site.first_kind =
-          nodes::makes_a_gradient_of(request.bytes) ? Kind::kGradients : Kind::kTemporaries;
-    }
-  } else if (situation.optimizer != 0 && site.module == 0 &&
-             (!situation.has_grad_mode || frames.ends_in_step)) {  // or it is in the step's closure
-    phase = "optimizer", site.module = situation.optimizer, site.first_kind = Kind::kTemporaries;
-  } else if (site.module != 0 || situation.has_made_a_node) {
-    phase = "forward", site.first_kind = Kind::kActivations;
-  }
-  site.first_kind = is_workspace ? Kind::kOther : frames.kind.value_or(site.first_kind);
+  sites::Site site = classify(situation, frames);
   try {
-    site.phase = sites::intern(situation.is_captured ? "graph capture" : phase);
-    for (auto id = frames.ids.rbegin(); id != frames.ids.rend(); ++id) {
-      site.stack = sites::intern(sites::Stack{site.stack, *id});
+    sites::StackId model_call = 0;
+    for (size_t left = frames.ids.size(); left > 0; --left) {
+      site.stack = sites::intern(sites::Stack{site.stack, frames.ids[left - 1]});
+      if (left == frames.in_the_model) model_call = site.stack;
     }
     if (site.stack == 0) site.stack = sites::intern(sites::Stack{0, frame_for_this_thread()});
-    const SiteId id = sites::intern(site);
-    const bool is_optimizers = site.module != 0 && site.module == situation.optimizer;
-    if (is_optimizers && sites::kind_of(id) == Kind::kTemporaries) {
-      state.optimizers_temporaries.insert(id);
+    if (std::exchange(context.model_call, model_call) != model_call) settle(Kind::kOther);
+
+    if (situation.scope != nullptr && frames.calls <= situation.scope->calls_outside) {
+      const bool has_room = state.sites_in_scopes < kMaxSitesInScopes;
+      site.scope = sites::intern(has_room ? situation.scope->name : "(other)");
     }
+    const size_t sites_before = sites::count();
+    const SiteId id = sites::intern(site);
+    if (sites::count() == sites_before) return id;
+    if (site.scope != 0) ++state.sites_in_scopes;
+    if (site.kind_if_kept != site.first_kind) state.unsettled.push_back({id, threads::serial()});
     return id;
   } catch (const sites::Full&) {
     return sites::other_of(site.first_kind);
   }
 }
 
-[[gnu::noinline]] void fill(SiteCache::Entry& entry, const Situation& situation) noexcept {
+[[gnu::noinline]] void fill(SiteCache::Entry& entry, const Situation& situation,
+                            Context& context) noexcept {
   SiteId site = sites::other_of(Kind::kOther);
   try {
-    site = make_site(situation);
+    site = make_site(situation, context);
   } catch (const std::exception&) {
   }
   entry.site = site;
-  const Kind kind = sites::site_of(site).first_kind;
-  entry.scales =
-      kind == Kind::kActivations || (kind == Kind::kTemporaries && situation.is_in_backward);
-  entry.has_phase = site < sites::kFirstOfTheJob || sites::site_of(site).phase != 0;
+  entry.has_phase = site < sites::kFirstOfTheJob || sites::site_of(site).phase != Phase::kNone;
+}
+
+[[gnu::noinline]] const Scope* innermost_scope() noexcept {
+  const auto is_own = [](const Scope& scope) { return scope.thread == threads::serial(); };
+  const auto found = std::find_if(state.scopes.rbegin(), state.scopes.rend(), is_own);
+  return found == state.scopes.rend() ? nullptr : &*found;
+}
+
+Frames frames_of_this_thread() {
+  const Request nothing{0, nullptr};
+  return read_frames(Situation{nothing});
 }
 
 }  // namespace
@@ -260,29 +311,56 @@ void forget_module(uintptr_t module) noexcept {
   state.generation += state.modules.forget(module);
 }
 
-[[gnu::hot]] Charge find(const Request& request, Context& context, bool& is_new) noexcept {
+ModuleTree::SpanName span_name_of(uintptr_t module) {
+  std::lock_guard guard(state.lock);
+  return state.modules.span_name_of(module);
+}
+
+void note_closure(uintptr_t code) noexcept try {
+  std::lock_guard guard(state.lock);
+  if (state.layout.top < 0) return;
+  if (!std::exchange(state.codes.code_of(reader, code).is_closure, true)) ++state.generation;
+} catch (const std::exception&) {
+}
+
+void open_scope(uint64_t id, std::string name) {
+  std::lock_guard guard(state.lock);
+  state.scopes.push_back({id, threads::serial(), frames_of_this_thread().calls, std::move(name)});
+}
+
+void close_scope(uint64_t id) noexcept {
+  std::lock_guard guard(state.lock);
+  const auto is_closing = [id](const Scope& scope) { return scope.id == id; };
+  auto& open = state.scopes;
+  open.erase(std::remove_if(open.begin(), open.end(), is_closing), open.end());
+}
+
+[[gnu::hot]] SiteId find(const Request& request, Context& context, bool& is_new) noexcept {
   Situation situation{request};
   situation.optimizer = context.optimizer;
   situation.has_made_a_node = context.new_nodes != 0;
   // The node that adds a gradient to its parameter has no number, and follows the one that made it.
   const auto node = situation.is_in_backward ? nodes::current() : nodes::Origin{};
+  if (node.has_number()) context.last_forward = node_table.find(node.thread, node.number).site;
+  if (node.exists) situation.forward = context.last_forward;
 
   std::lock_guard guard(state.lock);
-  if (node.has_number()) context.last_forward = node_sites.find(node.thread, node.number);
-  if (node.exists) situation.forward = context.last_forward;
+  if (!state.scopes.empty() && !situation.is_in_backward) situation.scope = innermost_scope();
   const uint64_t key = key_of(situation);
   SiteCache::Entry* entry = cache.find(key, context.place_in_cache);
   is_new = entry == nullptr || (situation.has_made_a_node && !entry->has_phase);
   if (entry == nullptr) entry = &cache.add(key, context.place_in_cache);
-  if (is_new) fill(*entry, situation);
+  if (is_new) fill(*entry, situation, context);
   cache.prefetch_after(context.place_in_cache);
   const SiteId site = entry->site;
   // An operator makes its node and then its output. One with no output of its own, such as a view,
   // goes with the next that has one.
-  for (uint64_t back = std::min<uint64_t>(context.new_nodes, 64); back > 0; --back) {
-    node_sites.add(at::RecordFunction::currentThreadId(), context.next_node - back, site);
+  if (situation.has_made_a_node) {
+    node_table.note(at::RecordFunction::currentThreadId(), context.next_node,
+                    std::min<uint64_t>(context.new_nodes, 64),
+                    [site](NodeTable::Origin& origin) { origin.site = site; });
   }
-  return {kNoAccount, site, false, bool(entry->scales)};
+  return site;
 }
 
 sites::TextId intern(std::string_view text) noexcept try {
@@ -292,19 +370,24 @@ sites::TextId intern(std::string_view text) noexcept try {
   return 0;
 }
 
-void step_has_ended() noexcept {
+SiteId with_kind(SiteId id, Kind kind) try {
   std::lock_guard guard(state.lock);
-  auto& undecided = state.optimizers_temporaries;
-  for_each_ledger([&](Ledger& ledger) {
-    if (!undecided.empty() && ledger.is_used()) {
-      ledger.with_composition([&](Composition& composition) {
-        for (const SiteId site : undecided) {
-          if (composition.holds_any(site)) sites::set_kind(site, Kind::kState);
-        }
-      });
-    }
-  });
-  undecided.clear();
+  sites::Site site = sites::site_of(id);
+  site.first_kind = site.kind_if_kept = kind;
+  return sites::intern(site);
+} catch (const sites::Full&) {
+  return sites::other_of(kind);
+}
+
+void optimizer_has_returned() noexcept {
+  std::lock_guard guard(state.lock);
+  settle(Kind::kState);
+}
+
+void settle_if_outside_a_model() noexcept try {
+  std::lock_guard guard(state.lock);
+  if (frames_of_this_thread().in_the_model == 0) settle(Kind::kOther);
+} catch (const std::exception&) {
 }
 
 }  // namespace memwatch::site_finder

@@ -4,6 +4,7 @@
 #include <array>
 #include <string>
 
+#include "allocator/profiling/module_tree.h"
 #include "base/frames.h"
 #include "core/sites.h"
 
@@ -21,6 +22,7 @@ struct Request {
 struct Landmarks {
   std::array<uintptr_t, 2> module_calls;  // whose first variable is the module
   uintptr_t backward_call;
+  uintptr_t optimizer_step;
 };
 
 // Call these with the GIL. Without start(), a site has no frames. Each line of `prefixes` is a
@@ -31,21 +33,34 @@ void set_landmarks(const Landmarks& landmarks) noexcept;
 void stop() noexcept;
 void add_module(uintptr_t parent, uintptr_t child, std::string name);
 void forget_module(uintptr_t module) noexcept;
+ModuleTree::SpanName span_name_of(uintptr_t module);
+// What an optimizer's closure allocates is not the optimizer's.
+void note_closure(uintptr_t code) noexcept;
+
+// A scope belongs to the thread that opens it, and any thread may close it.
+void open_scope(uint64_t id, std::string name);
+void close_scope(uint64_t id) noexcept;
 
 // Where a thread is, besides its frames.
 struct Context {
-  sites::TextId optimizer = 0;  // whose step it is in
+  sites::TextId optimizer = 0;  // the class of the one whose step it has entered last
   // The autograd nodes that it has made since it last allocated are those before `next_node`.
   uint64_t next_node = 0, new_nodes = 0;
   SiteId last_forward = kNoSite;  // of the last node that it allocated for in a backward pass
   uint16_t place_in_cache = 0;
+  sites::StackId model_call = 0;  // the stack up to the outermost module, at its newest site
 };
 
-// Sets `is_new` if it may not have been seen before.
-Charge find(const Request& request, Context& context, bool& is_new) noexcept;
+// Sets `is_new` if the site may not have been seen before.
+SiteId find(const Request& request, Context& context, bool& is_new) noexcept;
 
 sites::TextId intern(std::string_view text) noexcept;
-// What an optimizer's site still holds when a step ends is state, and not a temporary.
-void step_has_ended() noexcept;
+// The site that is the same but for its kind.
+SiteId with_kind(SiteId site, sites::Kind kind);
+
+// These two settle the kinds of this thread's new sites. Whatever a site still holds once the call
+// that made the site has returned is kept: an optimizer's state, a model's cache or its result.
+void optimizer_has_returned() noexcept;
+void settle_if_outside_a_model() noexcept;
 
 }  // namespace memwatch::site_finder

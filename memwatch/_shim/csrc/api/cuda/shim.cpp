@@ -17,6 +17,7 @@
 #include "allocator/cuda/uncached/direct_stats.h"
 #include "allocator/cuda/uncached/limit.h"
 #include "allocator/profiling/charging.h"
+#include "allocator/profiling/kinds.h"
 #include "core/hooks.h"
 #include "core/ledger.h"
 #include "diagnostics/peak_tracker.h"
@@ -79,7 +80,7 @@ template <class Allocate>
                                                Allocate allocate) try {
   const Charge charge = charge_for(size, caller, kGranuleBytes);
   Call call(Call::kAllocate, counter::device_for_allocation());
-  if (charge || lists_every_block() ||
+  if (charge || is_observed.load(std::memory_order_relaxed) ||
       call.device != counter::devices.home.load(std::memory_order_relaxed)) {
     call.is_about(Subject::kListed);
     call.charge = charge;
@@ -120,7 +121,7 @@ bool goes_to_the_driver(DeviceIndex device, cudaStream_t stream) {
 [[gnu::noinline]] bool note_workspaces() {
   return workspaces::for_each([](const c10::DataPtr& block) {
     Ledger& ledger = ledger_of(block.device().index());
-    sites::set_kind(ledger.block_at(block.get()).charge.site, sites::Kind::kOther);
+    kinds::set_for_site_of(ledger, block.get(), sites::Kind::kWorkspace);
     PeakTracker::with(ledger,
                       [&](auto& tracker, auto& table) { tracker.ignore(table, block.get()); });
   });
@@ -328,7 +329,9 @@ caching::CheckpointDelta Shim::setCheckpointPoolState(
   }();
   for (void* address : delta.ptrs_freed) {
     const auto block = ledger_of(device).unlist(address);
-    if (block) ledger_of(device).refund(*block), pools::block_was_freed(device, *block);
+    if (!block) continue;
+    ledger_of(device).refund(*block);
+    pools::block_was_freed(device, *block);
   }
   if (!delta.dataptrs_allocd.empty()) pools::list_missing_blocks(device);
   for (c10::DataPtr& block : delta.dataptrs_allocd) {

@@ -110,14 +110,19 @@ void set_reporter(Reporter reporter) noexcept {
 
 Oom read(int device) {
   Ledger& ledger = ledger_of(device);
-  Oom oom{
-      {}, profile::read(device, Composition::kNow), ledger.read_sites(Composition::kEverAllocated)};
+  Oom oom{{},
+          profile::read(device, Composition::kNow),
+          ledger.read_sites(Composition::kEverAllocated),
+          ledger.read_sites(Composition::kHighs)};
+  // The rules take each site whole, and have the blocks' ages.
+  for (SiteUsage& usage : oom.now.sites) usage.earlier_bytes = 0;
   Facts& facts = oom.facts;
   facts.device = device;
   facts.unix_ns =
       std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
   facts.thread = pthread_self();
-  facts.step_ends = ledger.step_ends();
+  facts.step_ends = ledger.with_composition([](auto& sites) { return sites.step_ends(); });
+  facts.has_expandable_segments = has_expandable_segments();
   ledger.read_all(facts.figures, facts.details, facts.floors);
   return oom;
 }
@@ -128,6 +133,7 @@ void note(int device, size_t requested_bytes, size_t free_bytes) try {
   facts.requested_bytes = requested_bytes;
   facts.free_bytes = free_bytes;
   facts.is_in_backward = autograd::is_in_backward();
+  facts.is_recorded = autograd::is_recording();
   facts.is_likely_retried = is_report_due() && is_for_a_convolutions_workspace();  // which is slow
   facts.site = oom.now.site = charging::site_of_last_request(facts.tensor_bytes);
   facts.stream = reinterpret_cast<int64_t>(c10::cuda::getCurrentCUDAStream(device).stream());

@@ -22,6 +22,8 @@ struct Facts {
   int64_t tensor_bytes = 0;  // what was asked for, before the allocator rounded it up to a segment
   int64_t site = 0;
   int64_t stream = 0;
+  int64_t is_recorded = 0;  // whether autograd was recording on the thread that asked
+  int64_t has_expandable_segments = 0;
   Steps::Ends step_ends{};
   Figures figures;
   Details details;
@@ -30,7 +32,7 @@ struct Facts {
 
 struct Oom {
   Facts facts;
-  Moment now, allocated;
+  Moment now, allocated, highs;
 };
 
 // The device as it is, with no request.

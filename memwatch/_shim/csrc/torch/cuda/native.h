@@ -50,6 +50,11 @@ inline size_t large_page_bytes() {
 #endif
 }
 
+// As the allocator has read its settings, whatever the variables say now.
+inline bool has_expandable_segments() {
+  return caching::CUDAAllocatorConfig::expandable_segments();
+}
+
 inline std::vector<caching::SegmentInfo> native_segments() {
   return native->snapshot(kNoPool MEMWATCH_SINCE_2_11(/*include_traces=*/false)).segments;
 }

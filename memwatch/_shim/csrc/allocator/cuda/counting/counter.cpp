@@ -14,8 +14,9 @@ void on_allocated_bytes(int64_t bytes) noexcept {
       call->size = ledger_of(call->device).set_cached_allocated(bytes, call->subject, call->charge);
       return;
     }
-    if (freeing != nullptr)
+    if (call == nullptr && freeing != nullptr) {
       return ledger_of(home).report_free(bytes, std::exchange(freeing, nullptr));
+    }
   }
   if (home >= 0) ledger_of(home).set_cached_allocated(bytes, Subject::kUnlisted);
 }
@@ -42,7 +43,9 @@ void devices_are_ready() {
 [[gnu::noinline]] void note_device(DeviceIndex device) noexcept {
   DeviceIndex home = Call::kAnyDevice;
   if (devices.several_are_used || devices.home.compare_exchange_strong(home, device)) return;
-  if (home != device) frees_are_checked = true, devices.several_are_used = true;
+  if (home == device) return;
+  frees_are_checked = true;
+  devices.several_are_used = true;
 }
 
 }  // namespace memwatch::cuda::counter

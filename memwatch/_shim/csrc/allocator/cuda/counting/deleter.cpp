@@ -16,7 +16,11 @@ const ForkHandler fork_handler([] {
 
 void free_natively(void* address, DeviceIndex device, const std::optional<Block>& block) try {
   Call call(Call::kFree, device);
-  if (block) call.is_about(subject_of(block)), call.charge = block->charge;
+  call.address = address;
+  if (block) {
+    call.is_about(subject_of(block));
+    call.charge = block->charge;
+  }
   mode::native_deleter(address);
 } catch (const c10::Error&) {
   if (!mode::was_uncached()) throw;
@@ -53,13 +57,16 @@ bool anything_is_due() noexcept {
 // Returns false if the free needs care. That includes the workspaces that a graph may use.
 [[gnu::hot, gnu::noinline, gnu::flatten]] bool prepare_ordinary_free(const void* address) noexcept {
   Call::Thread& thread = Call::this_thread();
-  if (is_forked_child || thread.innermost != nullptr || anything_is_due() || mode::was_uncached() ||
+  const bool is_nested = thread.innermost != nullptr || thread.freeing != nullptr;
+  if (is_nested || is_forked_child || anything_is_due() || mode::was_uncached() ||
       direct::has_live_blocks()) {
     return false;
   }
   const DeviceIndex home = counter::devices.home.load(std::memory_order_relaxed);
   if (counter::devices.several_are_used || home < 0) return device_that_lists(address) < 0;
-  return ledger_of(home).prepare_free(address) && (thread.freeing = address);
+  if (!ledger_of(home).prepare_free(address)) return false;
+  thread.freeing = address;
+  return true;
 }
 
 [[gnu::noinline]] void free_with_care(void* address) try {
@@ -77,7 +84,8 @@ bool anything_is_due() noexcept {
 [[gnu::hot]] void free_block(void* address) {
   const bool is_checked = frees_are_checked.load(std::memory_order_relaxed);
   const bool is_ordinary = address != nullptr && (!is_checked || prepare_ordinary_free(address));
-  is_ordinary ? mode::native_deleter(address) : free_with_care(address);
+  if (is_ordinary) return mode::native_deleter(address);
+  free_with_care(address);
 }
 
 [[gnu::noinline]] void free_unused_workspaces() {

@@ -30,7 +30,8 @@ thread_local Pending pending;
 
 // An older storage is resized with no Call.
 Charge charge_for(const Block& block) noexcept {
-  if (const Call* const call = Call::innermost()) return call->charge;
+  const Call* const call = Call::innermost();
+  if (call != nullptr && call->kind == Call::kAllocate) return call->charge;
   bool is_new_site;
   return charging::for_new_block({block.requested_bytes, nullptr}, kGranuleBytes, is_new_site);
 }
@@ -38,12 +39,14 @@ Charge charge_for(const Block& block) noexcept {
 void on_allocated_bytes(int64_t bytes) noexcept {
   Pending& own = pending;
   own.allocated = bytes;
+  Call::this_thread().freeing = nullptr;  // the trace gives the address
   if (const auto device = std::exchange(own.allocating_on, Call::kAnyDevice); device >= 0) {
     Block& block = own.block;
     block.charge = charge_for(block);
     block.size = ledger_of(device).set_cached_allocated(bytes, subject_of(block), block.charge);
-    if (block.pool != kNoPool || block.charge || lists_every_block())
+    if (block.pool != kNoPool || block.charge || is_observed) {
       pools::list(device, own.address, block);
+    }
   } else if (state.reports_are_of_device_0) {
     ledger_of(0).set_cached_allocated(bytes, Subject::kUnlisted);
   }
@@ -60,7 +63,7 @@ void on_reserved_bytes(int64_t bytes) noexcept {
 // The shim's deleter has unlisted the block, unless the free went round it.
 void count_free(DeviceIndex device, void* address) noexcept try {
   Ledger& ledger = ledger_of(device);
-  if (const Call* const call = Call::innermost(); call && call->kind == Call::kFree) {
+  if (const Call* const call = Call::innermost(); call && call->address == address) {
     ledger.set_cached_allocated(pending.allocated, call->subject, call->charge);
     return;
   }

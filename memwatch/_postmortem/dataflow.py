@@ -1,0 +1,152 @@
+"""Follows a value through the code that a job has yet to run, to see if it is differentiated.
+
+The job's functions are found as objects and read, so what they are called makes no difference.
+None of the job's code runs.
+"""
+
+import gc
+import inspect
+import types
+from collections.abc import Iterator, Mapping
+from itertools import pairwise
+from typing import Any
+
+import torch
+
+from memwatch._holders.frames import visible_variables
+from memwatch._holders.roots import is_library_file
+from memwatch._postmortem.bytecode import Statement, statement_at, statements_of
+from memwatch._runtime.objects import own_attributes, own_class_tables
+from memwatch._shim.sources import TORCH_DIR
+
+_AUTOGRAD = (torch.autograd.backward, torch.autograd.grad, torch.Tensor.backward)
+# The parts of torch that call the job's forward, and then see to its backward.
+_DIFFERENTIATORS = tuple(
+    f"{TORCH_DIR}/{name}"
+    for name in ("distributed/pipelining/", "_functorch/eager_transforms.py", "optim/")
+)
+_DETACHING = ("detach", "item", "data", "tolist", "shape")
+_COLLECTING = ("append", "appendleft", "extend", "add", "insert", "put", "update", "add_")
+_MAX_DEPTH, _MAX_FUNCTIONS = 4, 150
+
+Place = tuple[types.FrameType, int]  # with the offset of the instruction that is running
+
+
+def reaches_backward(places: list[Place], name: str | None, if_a_library_gets_it: bool) -> bool:
+    """Follows the variable or attribute `name`, or with None, what is being computed now.
+
+    `places` are the running calls, the outermost first.
+    """
+    names = frozenset([name] if name else [])
+    is_returned = False
+    for frame, offset in reversed(places):
+        code = frame.f_code
+        if code.co_filename.startswith(f"{TORCH_DIR}/"):
+            if (is_returned or not name) and code.co_filename.startswith(_DIFFERENTIATORS):
+                return True
+            continue
+        if is_returned and if_a_library_gets_it and is_library_file(code.co_filename):
+            return True
+        variables = visible_variables(frame)
+        flow = _Flow(set())
+        start = statement_at(statements_of(code), offset)
+        if flow.follow(start, names, variables, 0, has_the_value=is_returned or not name):
+            return True
+        is_returned = flow.is_returned
+    return False
+
+
+class _Flow:
+    def __init__(self, calls_read: set[object]) -> None:
+        self.is_returned = False
+        self._calls_read = calls_read
+
+    def follow(
+        self,
+        start: Statement,
+        names: frozenset[str],
+        variables: Mapping[str, Any],
+        depth: int,
+        has_the_value: bool = False,
+    ) -> bool:
+        """`names` hold the value, or something computed from it, as `start` begins."""
+        known: dict[Statement, frozenset[str]] = {}
+        waiting = [(start, names, has_the_value)]
+        while waiting:
+            statement, names, is_used = waiting.pop()
+            reads = [read.name for read in statement.reads]
+            is_used |= any(
+                n in names and then not in _DETACHING for n, then in pairwise([*reads, ""])
+            )
+            if self._differentiates(statement, names, is_used, variables, depth):
+                return True
+            if is_used:
+                self.is_returned |= statement.returns
+                names |= statement.writes | {
+                    n for n, then in pairwise(reads) if then in _COLLECTING
+                }
+            else:
+                names -= statement.writes
+            for following in statement.successors if names else ():
+                if not names <= known.get(following, frozenset()):
+                    known[following] = names | known.get(following, names)
+                    waiting.append((following, known[following], False))
+        return False
+
+    def _differentiates(
+        self,
+        statement: Statement,
+        names: frozenset[str],
+        is_used: bool,
+        variables: Mapping[str, Any],
+        depth: int,
+    ) -> bool:
+        for name, owner, value in _resolve(statement, variables):
+            is_tensors_method = name == "backward" and value is None  # of a result yet to be made
+            if is_used and (is_tensors_method or any(value is each for each in _AUTOGRAD)):
+                return True
+            if type(value) is not types.FunctionType or depth == _MAX_DEPTH:
+                continue
+            code = value.__code__
+            is_library = is_library_file(code.co_filename)
+            if code.co_filename.startswith(f"{TORCH_DIR}/") or (is_library and not is_used):
+                continue
+            # The callee's own variables hide the caller's, and its parameters may get the value.
+            inner = names - {*code.co_varnames}
+            if is_used:
+                count = (
+                    code.co_argcount
+                    + code.co_kwonlyargcount
+                    + bool(code.co_flags & inspect.CO_VARARGS)
+                )
+                inner |= {*code.co_varnames[:count]} - {"self"}
+            if (code, inner) in self._calls_read or len(self._calls_read) >= _MAX_FUNCTIONS:
+                continue
+            self._calls_read.add((code, inner))
+            visible = {**value.__globals__, **_closure_of(value), "self": owner}
+            if _Flow(self._calls_read).follow(statements_of(code)[0], inner, visible, depth + 1):
+                return True
+        return False
+
+
+def _resolve(statement: Statement, variables: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:
+    """Each name that is read, with the object that it is read from and its value, where known."""
+    value = None
+    for name, is_attribute in statement.reads:
+        owner = value if is_attribute else None
+        if is_attribute:
+            tables = [own_attributes(owner), *own_class_tables(owner)]
+            value = next((table[name] for table in tables if name in table), None)
+        else:
+            value = variables.get(name)
+        function = value
+        if type(function) is types.MethodType:
+            owner, function = function.__self__, function.__func__
+        while type(function) is types.FunctionType and "__wrapped__" in vars(function):
+            function = vars(function)["__wrapped__"]
+        yield name if is_attribute else "", owner, function
+
+
+def _closure_of(function: types.FunctionType) -> dict[str, Any]:
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return {name: each for name, cell in cells for each in gc.get_referents(cell)}
