@@ -50,8 +50,8 @@ def build_rules() -> dict[str, Any]:
         ),
         _rule(
             "Leak",
-            f"clamp_min({headroom}, 0) / ({leak_rate('10m', ['10m', '20m'])} > 0) < 24 * 3600",
-            "5m",
+            f"clamp_min({headroom}, 0) / ({leak_rate()} > 0) < 24 * 3600",
+            "30m",
             "warning",
             f"{_WHO} leaks, and will run out in {{{{ $value | humanizeDuration }}}}.",
             "Its lowest use has risen for 30 minutes. Look for tensors kept from step to step.",

@@ -48,7 +48,7 @@ _KIND_COLORS = {
     "other": "#8e8e8e",
 }
 _HEADROOM = figure("headroom_bytes", _CHOSEN)
-_LEAK_RATE = f"clamp_min({leak_rate('$window', ['$window'], _CHOSEN)}, 0)"
+_LEAK_RATE = leak_rate(_CHOSEN)
 _GiB = 1 << 30
 
 
@@ -89,18 +89,15 @@ def _variables(board: dashboard.Dashboard) -> None:
             .all_value("(?s:.*)")  # also a label that is empty, or has a newline
             .current(models.VariableOption(text="All", value="$__all"))
         )
-    for name, title, lengths in (
-        ("window", "Leak window", ("2m", "10m", "1h", "6h")),
-        ("waste_window", "Waste window", ("10m", "1h", "6h", "24h")),
-    ):
-        windows = [models.VariableOption(w == lengths[1], w, w) for w in lengths]
-        board.with_variable(
-            dashboard.CustomVariable(name)
-            .label(title)
-            .values(",".join(lengths))
-            .options(windows)
-            .current(windows[1])
-        )
+    lengths = "10m", "1h", "6h", "24h"
+    windows = [models.VariableOption(each == "1h", each, each) for each in lengths]
+    board.with_variable(
+        dashboard.CustomVariable("waste_window")
+        .label("Waste window")
+        .values(",".join(lengths))
+        .options(windows)
+        .current(windows[1])
+    )
 
 
 def _headlines(board: dashboard.Dashboard) -> None:
@@ -120,9 +117,9 @@ def _headlines(board: dashboard.Dashboard) -> None:
         board.with_panel(headline(about, total, "", "green", {1: color}))
     about = About(
         "Leak rate",
-        "The fastest rise in any rank's lowest use that has lasted for two leak windows.",
+        "The fastest rise in any rank's lowest use that has lasted for a minute or more.",
         "binBps",
-        "Needs two leak windows of data",
+        "Needs a minute of data",
     )
     board.with_panel(headline(about, f"topk(1, {_LEAK_RATE})", _WHO, "green", {16 << 10: "orange"}))
 

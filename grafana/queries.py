@@ -28,19 +28,9 @@ def gained(counter: str, window: str, where: str = "") -> str:
     return f"({now} - on (process_uid, device) group_left () {before} or {now})"
 
 
-def leak_rate(window: str, offsets: list[str], where: str = "") -> str:
-    """The floor's slowest rise over successive windows, so that a single step is no leak."""
-    floor = series("recent_floor_allocated_bytes", where)
-    rises = [
-        each(f"deriv({floor}[{window}]{shift})")
-        for shift in ["", *(f" offset {o}" for o in offsets)]
-    ]
-    tagged = " or ".join(
-        f'label_replace({rise}, "window", "{number}", "", "")' for number, rise in enumerate(rises)
-    )
-    return (
-        f"(min without (window) ({tagged}) and {rises[-1]} and {figure('process_up', where)} == 1)"
-    )
+def leak_rate(where: str = "") -> str:
+    """The exporter's own figure, so that it agrees with `memwatch top` and `memwatch report`."""
+    return figure("leak_bytes_per_second", where)
 
 
 def unused_bytes(window: str, where: str = "") -> str:

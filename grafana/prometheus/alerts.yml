@@ -26,15 +26,9 @@ groups:
       description: A slightly larger batch, or another process, will cause an OOM.
   - alert: MemwatchLeak
     expr: clamp_min(max by (job_name, job_id, rank, hostname, pid, process_uid, device, UUID) (memwatch_headroom_bytes),
-      0) / ((min without (window) (label_replace(max by (job_name, job_id, rank, hostname, pid, process_uid,
-      device, UUID) (deriv(memwatch_recent_floor_allocated_bytes[10m])), "window", "0", "", "") or label_replace(max
-      by (job_name, job_id, rank, hostname, pid, process_uid, device, UUID) (deriv(memwatch_recent_floor_allocated_bytes[10m]
-      offset 10m)), "window", "1", "", "") or label_replace(max by (job_name, job_id, rank, hostname,
-      pid, process_uid, device, UUID) (deriv(memwatch_recent_floor_allocated_bytes[10m] offset 20m)),
-      "window", "2", "", "")) and max by (job_name, job_id, rank, hostname, pid, process_uid, device,
-      UUID) (deriv(memwatch_recent_floor_allocated_bytes[10m] offset 20m)) and max by (job_name, job_id,
-      rank, hostname, pid, process_uid, device, UUID) (memwatch_process_up) == 1) > 0) < 24 * 3600
-    for: 5m
+      0) / (max by (job_name, job_id, rank, hostname, pid, process_uid, device, UUID) (memwatch_leak_bytes_per_second)
+      > 0) < 24 * 3600
+    for: 30m
     labels:
       severity: warning
     annotations:

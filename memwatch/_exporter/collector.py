@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from prometheus_client.core import Metric, Sample
@@ -10,8 +11,11 @@ from prometheus_client.registry import Collector
 
 from memwatch._host.joining import Host, Row, join
 from memwatch._host.nvml import Gpu, GpuSource, UnreadableGpu
-from memwatch._record.reader import Listing, read_folder
+from memwatch._record.history import skim_floors
+from memwatch._record.layout import SUFFIX, BadRecordError
+from memwatch._record.reader import Listing, read_folder, read_series
 from memwatch._record.statistics import STATISTICS, Statistic
+from memwatch._record.trend import leak_rate
 from memwatch._version import __version__
 
 # Long enough for a few scrapes to see how a process ended.
@@ -21,6 +25,7 @@ _EXPORTED = (
     *(statistic for statistic in STATISTICS if statistic.name != "limit_bytes"),
     Statistic("headroom_bytes", "level", "How much higher the recent peak could go."),
     Statistic("driver_bytes", "level", "What the driver charges the process."),
+    Statistic("leak_bytes_per_second", "level", "How fast it leaks, as `memwatch top` says, or 0."),
 )
 
 # Each has a name, its further label, a part of a Summary, whether it is a level, and a meaning.
@@ -73,6 +78,7 @@ class RecordCollector(Collector):
             if entry.alive or abs(now - entry.record.updated_seconds) < SHOW_ENDED_SECONDS
         ]
         host = join(shown, self._ask_driver)
+        self._add_leak_rates(host.rows)
         yield from _process_families([(row, _labels(row)) for row in host.rows])
         yield from _gpu_families(host)
         for name, meaning, value in (
@@ -90,6 +96,14 @@ class RecordCollector(Collector):
         yield _family(
             "exporter_info", "Always 1. Its labels describe the exporter.", [(version, 1)]
         )
+
+    def _add_leak_rates(self, rows: list[Row]) -> None:
+        for row in (row for row in rows if row.entry.alive):
+            record = row.entry.record
+            with suppress(OSError, BadRecordError, KeyError):
+                series = read_series(self._folder / (record.process.process_uid + SUFFIX))
+                if (rate := leak_rate(skim_floors(series.devices[row.device]))) is not None:
+                    row.figures["leak_bytes_per_second"] = rate
 
 
 def _family(

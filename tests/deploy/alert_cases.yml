@@ -11,8 +11,8 @@ tests:
       - &running
         series: 'memwatch_process_up{process_uid="p", UUID="g", job_name="j", rank="3", hostname="h", device="cuda:0"}'
         values: 1x120
-      - series: &floor 'memwatch_recent_floor_allocated_bytes{process_uid="p", UUID="g", job_name="j", rank="3", hostname="h", device="cuda:0"}'
-        values: 0 20e9 60e9 88e9x117
+      - series: &leak 'memwatch_leak_bytes_per_second{process_uid="p", UUID="g", job_name="j", rank="3", hostname="h", device="cuda:0"}'
+        values: _ 0x118
       - series: &headroom 'memwatch_headroom_bytes{process_uid="p", UUID="g", job_name="j", rank="3", hostname="h", device="cuda:0"}'
         values: 79e9 39e9 9e9x118
       - &reserved
@@ -88,7 +88,7 @@ tests:
     interval: 1m
     input_series:
       - *running
-      - {series: *floor, values: 10e9+60e6x120}
+      - {series: *leak, values: _ 1e6x119}
       - {series: *headroom, values: 9600.5e6-60e6x120}
     alert_rule_test:
       - {alertname: MemwatchLeak, eval_time: 20m}
@@ -100,11 +100,11 @@ tests:
               summary: j rank 3 on h cuda:0 leaks, and will run out in 2h 0m 0s.
               description: Its lowest use has risen for 30 minutes. Look for tensors kept from step to step.
 
-  - name: a warm-up and a later step are no leak
+  - name: a warm-up of 12 minutes is no alarm
     interval: 1m
     input_series:
       - *running
-      - {series: *floor, values: 0+5e9x12 60e9x40 80e9x60}
+      - {series: *leak, values: _ 80e6x11 0x100}
       - {series: *headroom, values: 10e9x120}
     promql_expr_test: [*never_fired]
 
@@ -112,7 +112,7 @@ tests:
     interval: 1m
     input_series:
       - *running
-      - {series: *floor, values: 10e9+1e5x120}
+      - {series: *leak, values: _ 1700x119}
       - {series: *headroom, values: 50e9x120}
     promql_expr_test: [*never_fired]
 

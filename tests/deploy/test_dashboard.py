@@ -83,7 +83,7 @@ def test_every_query_stays_readable_at_512_ranks(tmp_path):
             values = "1x6" if name.endswith("_up") else f"{rank}+1x6"
             values = "0x6" if re.search("allocations|utilization|committed", name) else values
             series[f"{name}{{{labels}}}"] = values
-    windows = {"window": "2m", "waste_window": "2m"}
+    windows = {"waste_window": "2m"}
     cases = [
         {
             "expr": f"count(count without (part) ({filled_in(query, **windows)})) <= bool 16",

@@ -29,7 +29,7 @@ class Prometheus:
         python.start(*files, *options, executable="prometheus")
 
     def ask(self, query, **chosen):
-        query = filled_in(query, window="8s", waste_window="3s", **chosen)
+        query = filled_in(query, waste_window="3s", **chosen)
         form = urllib.parse.urlencode({"query": query}).encode()
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with direct.open(f"http://{self._address}/api/v1/query", form, timeout=30) as response:
@@ -67,8 +67,7 @@ def test_every_query_of_every_panel_returns_the_expected_data(python, tmp_path, 
     def is_leaking_steadily():
         assert job.poll() is None, job.stderr.read()
         with suppress(OSError):
-            past = 'memwatch_recent_floor_allocated_bytes{rank="1"} offset 18s > 202 * 2^20'
-            return len(prometheus.ask(past)) == 2
+            return len(prometheus.ask('memwatch_leak_bytes_per_second{rank="1"} > 0')) == 2
 
     eventually(is_leaking_steadily, seconds=220)
     assert (tmp_path / "samples/wal").is_dir()
