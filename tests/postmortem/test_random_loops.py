@@ -1,0 +1,27 @@
+"""Verdicts on seeded training loops, of which every other one has a leak."""
+
+import json
+
+import pytest
+
+from tests.programs import random_loops
+from tests.support import IS_TORCH_2_9
+
+
+@pytest.mark.stand_in
+@pytest.mark.skipif(IS_TORCH_2_9, reason="it does not show what a graph has saved")
+@pytest.mark.parametrize(
+    "seeds",
+    [
+        range(20),
+        range(20, 40),
+        *(pytest.param(range(n, n + 100), marks=pytest.mark.stress) for n in range(100, 500, 100)),
+    ],
+    ids=str,
+)
+def test_every_planted_leak_is_one_and_no_healthy_loop_is(python, seeds):
+    arguments = random_loops.__file__, seeds.start, seeds.stop
+    done = python.run(*arguments, MEMWATCH=1, DISABLE_ADDMM_CUDA_LT=1, OMP_NUM_THREADS=1)
+    cases = [*map(json.loads, done.stdout.splitlines())]
+    assert [case["seed"] for case in cases if case["verdict"]] == [*seeds], done.stderr
+    assert [case for case in cases if (case["verdict"] == "leak") != bool(case["leak"])] == []
