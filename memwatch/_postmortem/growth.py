@@ -43,13 +43,16 @@ def growing_sites(pile: Pile) -> list[SiteUse]:
     return uses if has_most and has_grown else []
 
 
-def _is_being_filled(uses: list[SiteUse], first_birth: int, evidence: Evidence) -> bool:
-    """As a cache of a fixed size is: a loop that will end has done nothing but fill the cache."""
-    if not evidence.running_code.can_end() or any(use.site.phase for use in uses):
+def _is_filled_in_one_go(uses: list[SiteUse], evidence: Evidence) -> bool:
+    """As a cache of a fixed size is: a loop that ends, and that does nothing but fill caches."""
+    ages = [use.age for use in uses if use.age]
+    is_endless = evidence.asker in uses and not evidence.running_code.can_end()
+    if is_endless or not ages or any(use.site.phase for use in uses):
         return False
-    filling = {use.site.line for use in evidence.sites if use.grown_bytes}
-    working = (use for use in evidence.sites if use.age and use.age.last_allocation > first_birth)
-    return all(use.site.line in filling and not use.site.phase for use in working)
+    span = max(age.last_allocation for age in ages) - min(age.first_birth for age in ages)
+    lines = {use.site.line for use in evidence.sites if use.grown_bytes}
+    filling = (use for use in evidence.sites if use.site.line in lines and not use.site.phase)
+    return span < sum(use.ever_count for use in filling)
 
 
 def _is_a_leak(pile: Pile, evidence: Evidence) -> bool:
@@ -71,7 +74,7 @@ def _is_a_leak(pile: Pile, evidence: Evidence) -> bool:
     return (
         (pile.count >= _SEVERAL or is_endless or not is_of_this_step)
         and not (is_of_this_step and (pile.is_awaited or is_a_forwards_variable))
-        and not _is_being_filled(uses, min(pile.births), evidence)
+        and not _is_filled_in_one_go(uses, evidence)
     )
 
 
@@ -145,8 +148,7 @@ def piled_up_by_line(evidence: Evidence) -> Iterator[Cause]:
         if not use.age or use.is_replaced or 2 * use.grown_bytes < use.site.size_bytes:
             return False
         is_needed = evidence.awaits_backward and use.age.first_birth > evidence.last_trained
-        is_being_filled = _is_being_filled([use], use.age.first_birth, evidence)
-        return bool(use.by_step) or not (is_needed or is_being_filled)
+        return bool(use.by_step) or not (is_needed or _is_filled_in_one_go([use], evidence))
 
     piled = [*filter(is_piling_up, repeated_sites(evidence))]
     if not piled:

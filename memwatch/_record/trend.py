@@ -89,7 +89,9 @@ def find_leak(floors: Floors) -> Growth | None:
     # A leak beneath such rises shows in the levels that they fell back to.
     large_bytes = max(least_bytes, max(returned) // 4)
     end = next((n + 2 for n in reversed(range(len(times))) if returned[n] >= large_bytes), 0)
-    return find_growth(times[:end], kept[:end], times[-1], LEAK_SECONDS, least_bytes)
+    troughs = [n for n in range(1, len(times[:end])) if returned[n - 1] and not returned[n]]
+    trough_times, trough_levels = [times[n] for n in troughs], [kept[n] for n in troughs]
+    return find_growth(trough_times, trough_levels, times[-1], LEAK_SECONDS, least_bytes)
 
 
 def _has_returned_a_rise(times: Sequence[int], returned: Sequence[int], size_bytes: int) -> bool:

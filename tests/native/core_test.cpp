@@ -8,7 +8,7 @@
 #include <string>
 #include <thread>
 
-#include "core/accounts.h"
+#include "core/composition.cpp"
 #include "core/events.cpp"
 #include "core/labels.cpp"
 #include "core/ledger.cpp"
@@ -41,21 +41,40 @@ static void a_free_that_is_counted_early_is_counted_once() {
   ledger.set_cached_allocated(400, Subject::kCountedEarlier);
   Figures figures;
   Details details;
-  std::vector<Balance> balances;
-  assert(ledger.end_tick(figures, details, balances).peak_outside_pools == 100);
+  assert(ledger.end_tick(figures, details).peak_outside_pools == 100);
   assert(figures.allocated_bytes == 400 && figures.peak_allocated_bytes == 500);
 }
 
-static void balances_add_up_to_what_is_allocated() {
+static void sites_add_up_to_what_is_allocated() {
   ledger.allocate_direct(at(1), 10, {});
   for (uintptr_t address = 2; address < 102; ++address)
-    ledger.allocate_direct(at(address), 20, {7});
+    ledger.allocate_direct(at(address), 20, {20});
   for (uintptr_t address = 2; address < 52; ++address) ledger.free_direct(at(address), false);
-  ledger.allocate_direct(at(101), 5, {7});  // whose last block was freed unseen
-  std::vector<Balance> balances;
-  assert(ledger.read(kLifetimeWindow, balances).allocated_bytes == 995);
-  assert(balances.size() == 2 && balances[0].account == 7 && balances[0].bytes == 985);
-  assert(balances[1].account == kNoAccount && balances[1].bytes == 10);
+  ledger.allocate_direct(at(101), 5, {20});  // whose last block was freed unseen
+  const Moment now = profile::read(0, Composition::kNow);
+  assert(now.total_bytes == 995 && now.sites.size() == 2);
+  assert(now.sites[0].site == 20 && now.sites[0].bytes == 985 && now.sites[1].bytes == 10);
+}
+
+static void a_block_that_moves_does_so_in_the_peaks_that_it_has_lived_through() {
+  const auto bytes_of = [](SiteId site, Composition::View view) {
+    for (const SiteUsage& usage : profile::read(0, view).sites) {
+      if (usage.site == site) return usage.bytes;
+    }
+    return int64_t{0};
+  };
+  ledger.allocate_direct(at(1), 10, {20});
+  ledger.allocate_direct(at(2), 900, {20});
+  ledger.free_direct(at(2), false);
+  ledger.restart_window(kSnapshotWindow);
+  ledger.allocate_direct(at(3), 100, {20});
+  ledger.move_to_site(at(1), 21);
+  ledger.move_to_site(at(3), 21);
+  assert(bytes_of(21, Composition::kLifetimePeak) == 10);
+  assert(bytes_of(20, Composition::kLifetimePeak) == 900);
+  assert(bytes_of(21, Composition::kSnapshotPeak) == 110);
+  ledger.free_direct(at(1), false);
+  assert(bytes_of(21, Composition::kNow) == 100 && bytes_of(20, Composition::kNow) == 0);
 }
 
 static void the_peaks_sites_are_those_of_a_copy_made_at_it() {
@@ -70,7 +89,7 @@ static void the_peaks_sites_are_those_of_a_copy_made_at_it() {
       now[block.mapped().first] -= block.mapped().second, total -= block.mapped().second;
     } else {
       const auto [site, size] = live[address] = {20 + random() % 30, 1 + random() % 1000};
-      ledger.allocate_direct(at(address), size, {kNoAccount, site});
+      ledger.allocate_direct(at(address), size, {site});
       now[site] += size, total += size;
     }
     if (i % 30'000 == 0) ledger.restart_window(kSnapshotWindow), peak = -1;
@@ -78,8 +97,8 @@ static void the_peaks_sites_are_those_of_a_copy_made_at_it() {
     if (i % 100 != 0) continue;
     const Moment moment = profile::read(0, Composition::kSnapshotPeak);
     int64_t sum = 0;
-    for (const auto& [site, usage] : moment.sites)
-      sum += usage.bytes, assert(usage.bytes == at_peak[site]);
+    for (const SiteUsage& usage : moment.sites)
+      sum += usage.bytes, assert(usage.bytes == at_peak[usage.site]);
     assert(moment.total_bytes == peak && sum == peak);
   }
   const int64_t highest = ledger.read(kLifetimeWindow).peak_allocated_bytes;
@@ -90,8 +109,9 @@ static void estimates_are_made_to_add_up_to_the_total() {
   profile_mode = ProfileMode::kSampled;
   const auto bytes_with = [](int64_t total) {
     std::vector<int64_t> bytes;
-    const Moment moment{total, 0, 0, 0, {{20, {100, 0}}, {21, {0, 200}}, {22, {0, 100}}}};
-    for (const auto& [site, usage] : profile::balanced(moment).sites) bytes.push_back(usage.bytes);
+    Moment moment{total};
+    moment.sites = {{20, 100, 0}, {21, 0, 200}, {22, 0, 100}};
+    for (const SiteUsage& usage : profile::balanced(moment).sites) bytes.push_back(usage.bytes);
     return bytes;
   };
   assert((bytes_with(450) == std::vector<int64_t>{100, 200, 100, 50}));
@@ -169,7 +189,8 @@ int main(int, char** arguments) {
   const std::map<std::string, void (*)()> cases{
       CASE(each_window_has_its_own_peak),
       CASE(a_free_that_is_counted_early_is_counted_once),
-      CASE(balances_add_up_to_what_is_allocated),
+      CASE(sites_add_up_to_what_is_allocated),
+      CASE(a_block_that_moves_does_so_in_the_peaks_that_it_has_lived_through),
       CASE(the_peaks_sites_are_those_of_a_copy_made_at_it),
       CASE(estimates_are_made_to_add_up_to_the_total),
       CASE(an_observer_sees_each_free_once),

@@ -183,6 +183,39 @@ KINDS = {
         state = Node(block(16), state)
     """: ("leak", "are held by state.last.last….value", "state.last.last"),
     """
+    kept = []
+    for _ in range(100):
+        kept.append(block(180))
+        block(50)
+    """: ("leak", "5 tensors from <string>", "kept"),
+    """
+    model = model_of(1024, 2)
+    optimizer = torch.optim.SGD(model.parameters())
+    for number in range(100):
+        bank = block(20 + 4 * number**2)
+        step(model, optimizer, 8192)
+    """: ("leak", "and is held by bank", "keep only the latest"),
+    """
+    def backward_compatible(value):
+        return float(value)
+    model, total = model_of(1024, 2), 0
+    for _ in range(100):
+        total = total + model(rows(4096)).mean()
+    backward_compatible(total)
+    model(rows(8)).mean().backward()
+    """: ("leak", "are held by total", ".item()"),
+    """
+    def serve(kept):
+        while True:
+            kept.append(block(16)), block(1)
+    try:
+        serve(first := [])
+    except torch.OutOfMemoryError:
+        pass
+    first.clear()
+    serve(again := [])
+    """: ("leak", "are held by again[*]", "again"),
+    """
     import ctypes
     while True:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(rows(2048).untyped_storage()))
@@ -244,6 +277,25 @@ def test_expandable_segments_are_suggested_only_where_they_do_no_harm(python, re
     report = verdict_of(python, records, code)
     assert (report.verdict, "expandable" in report.next_step) == ("fragmentation", not foe)
     assert "pinned by live blocks from <string>:" in report.reason
+
+
+@pytest.mark.stand_in
+@pytest.mark.parametrize("why", ["hidden", "late"])
+def test_expandable_segments_that_are_asked_for_in_vain_are_still_suggested(python, records, why):
+    code = """
+        import os
+        block(900)
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+        pinned = block(2)
+        block(950)
+    """
+    hidden = {
+        "PYTORCH_ALLOC_CONF": "expandable_segments:True",
+        "PYTORCH_CUDA_ALLOC_CONF": "pinned_num_register_threads:1",
+    }
+    report = verdict_of(python, records, code, **(hidden if why == "hidden" else {}))
+    assert "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True" in report.next_step
+    assert "_ALLOC_CONF asks for expandable segments, but they are off" in report.reason
 
 
 @pytest.mark.stand_in

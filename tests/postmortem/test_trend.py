@@ -3,19 +3,19 @@ import random
 import pytest
 
 from memwatch._postmortem.verdict import Evidence, judge
-from memwatch._record.history import DeviceSample
-from memwatch._record.trend import leak_rate
+from memwatch._record.history import Floors
+from memwatch._record.trend import find_leak, leak_rate
 from tests.support import MiB
 
 
 def history(floor_mib, times):
-    return [DeviceSample(t, int(floor_mib(t) * MiB), 0, 0, 0) for t in times]
+    return Floors([*times], [int(floor_mib(t) * MiB) for t in times])
 
 
 A_DAY = [*range(0, 85_500, 60), *range(85_500, 86_400)]
 
 
-@pytest.mark.parametrize("times", [range(20), range(900), A_DAY], ids=["20 s", "15 min", "a day"])
+@pytest.mark.parametrize("times", [range(70), range(900), A_DAY], ids=["70 s", "15 min", "a day"])
 def test_a_leak_is_told_from_a_warm_up_at_any_length(times):
     generator, end = random.Random(0), times[-1]
     leaking = history(lambda t: (t > 0) * 1000 + 3 * t + generator.random(), times)
@@ -54,10 +54,33 @@ def test_a_cache_that_fills_in_ever_smaller_steps_is_no_leak():
 
 
 def test_a_short_history_says_nothing():
-    assert leak_rate(history(lambda t: 100 * t, range(10))) is None
+    assert leak_rate(history(lambda t: 100 * t, range(55))) is None
 
 
-@pytest.mark.parametrize(("seconds", "verdict"), [(20, "unclear"), (3600, "leak")])
+@pytest.mark.parametrize("seconds", [10, 36, 50])
+@pytest.mark.parametrize("end", [61, 72, 100, 600])
+def test_a_rise_of_under_a_minute_is_no_leak(seconds, end):
+    assert leak_rate(history(lambda t: 100 + 5 * max(0, t - end + seconds), range(end))) == 0
+
+
+@pytest.mark.parametrize("epoch", [20, 70, 150, 400])
+@pytest.mark.parametrize("evaluation", [0, 3000])
+def test_what_each_epoch_drops_is_no_leak_and_does_not_hide_one(epoch, evaluation):
+    def outputs(t):
+        return 500 + 300 * (t % epoch) / epoch + evaluation * (t % epoch > 0.9 * epoch)
+
+    for end in range(epoch + 65, 7 * epoch, epoch // 7):
+        assert leak_rate(history(outputs, range(end))) == 0, end
+        if end > max(120, 5 * epoch):
+            assert leak_rate(history(lambda t: outputs(t) + 30 * t / epoch, range(end))) > 0, end
+
+
+def test_a_model_that_was_deleted_does_not_hide_a_later_leak():
+    floors = history(lambda t: 9000 * (10 < t < 500) + 100 + max(0, t - 500), range(600))
+    assert leak_rate(floors) == pytest.approx(MiB, rel=0.1)
+
+
+@pytest.mark.parametrize(("seconds", "verdict"), [(20, "too large"), (3600, "leak")])
 def test_a_rise_that_no_variable_explains_is_a_leak_only_once_it_has_lasted(seconds, verdict):
     evidence = Evidence(
         requested_bytes=10,
@@ -67,7 +90,6 @@ def test_a_rise_that_no_variable_explains_is_a_leak_only_once_it_has_lasted(seco
         parts={"other tensors": 990},
         tensor_bytes=990,
         floors=[list(range(0, 990, 16))],
-        leak_rate=1,
-        history_seconds=seconds,
+        leak=find_leak(history(lambda t: 990 * t / seconds, range(seconds))),
     )
     assert judge(evidence).name == verdict

@@ -211,6 +211,63 @@ def a_generator_and_a_critic():
     optimizers[0].step()
 
 
+def trained(model, steps=3):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(steps):
+        model(batch(8)).mean().backward(), optimizer.step(), optimizer.zero_grad()
+    return model
+
+
+def learn(terms):
+    sum(terms).backward()
+
+
+@job("each microbatch")
+def losses_that_are_gathered_for_a_helper():
+    model = trained(network(depth=3))
+    losses = []
+    for _ in range(64):
+        losses.append(model(batch(4096)).mean())
+    learn(losses)
+
+
+@job("each microbatch")
+def losses_whose_backward_is_further_up_in_the_loop():
+    model, losses = network(depth=3), []
+    for number in range(200):
+        if number % 64 == 63:
+            torch.stack(losses).sum().backward()
+            losses = []
+        losses.append(model(batch(4096)).mean())
+
+
+@job("cache[*]")
+def a_fixed_cache_that_a_function_fills():
+    cache = []
+    for _ in range(40):
+        cache.append((batch(8192), batch(8192) * 0.02))
+
+
+@job("smaller batch")
+def an_unrolled_network_after_training():
+    cell = trained(network(depth=1))
+    hidden, loss = batch(4096), 0
+    for _ in range(500):
+        hidden = cell(hidden)
+        loss = loss + hidden.mean()
+    learn([loss])
+
+
+@job("smaller batch")
+def batches_that_are_sorted_by_length():
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for rows in range(30_000, 90_000, 4000):
+        inputs = batch(rows)
+        output = model(inputs)
+        output.mean().backward(), optimizer.step(), optimizer.zero_grad()
+
+
 @job("A smaller batch cannot help")
 def weights_alone():
     network(4096, 40)

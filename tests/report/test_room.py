@@ -36,6 +36,35 @@ def test_the_suggested_batch_fits_though_the_peak_was_in_the_optimizer(python, c
     assert "OutOfMemoryError" in python.run("-c", JOB, int(batch / 0.7), 3, status=1).stderr
 
 
+WIDE_INPUTS = """
+import sys, torch
+torch.cuda.set_per_process_memory_fraction(2**30 / torch.cuda.mem_get_info()[1])
+model = torch.nn.Sequential(torch.nn.Linear(4096, 256), torch.nn.Tanh()).cuda()
+optimizers = [torch.optim.Adam([each]) for each in model.parameters()]
+def rows(count=int(sys.argv[1])):
+    return torch.empty(count, 4096, device="cuda")
+{}
+for _ in range(4):
+    model({}).mean().backward()
+    for optimizer in optimizers:
+        optimizer.step(), optimizer.zero_grad()
+"""
+
+
+@pytest.mark.stand_in
+@pytest.mark.parametrize(
+    ("setup", "inputs"),
+    [("", "rows()"), ("fixed = rows()", "fixed"), ("data = rows(25_000)", "rows()")],
+    ids=["made in each step", "made once", "beside a data set"],
+)
+def test_it_fits_with_two_optimizers_and_inputs_that_outweigh_the_rest(python, setup, inputs):
+    job, plain = WIDE_INPUTS.format(setup, inputs), {"DISABLE_ADDMM_CUDA_LT": 1}
+    python.run("-c", job, 4096, MEMWATCH=1, **plain)
+    batch = int(4096 * estimate(python)["batch_factor"])
+    python.run("-c", job, batch, **plain)
+    assert "OutOfMemoryError" in python.run("-c", job, int(batch / 0.7), status=1, **plain).stderr
+
+
 @pytest.mark.stand_in
 def test_a_job_with_no_steps_gets_none(python):
     python.run("-c", JOB + "model(torch.randn(256, 1024, device='cuda'))", 256, 0, MEMWATCH=1)

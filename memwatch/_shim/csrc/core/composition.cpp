@@ -107,7 +107,10 @@ void Composition::update_scaling(SiteId site) noexcept {
 
   // One operator may make a few blocks in a row. Otherwise an earlier call's block is still there.
   const bool is_a_later_call = entry.now.last_birth - before.last_birth > 2 || before.count >= 8;
-  if (before.total() > 0 && is_a_later_call && is_the_same_thread) sites::note_kept(site);
+  const bool is_a_models = sites::site_of(site).phase != Phase::kOptimizer;
+  if (before.total() > 0 && is_a_later_call && is_the_same_thread && is_a_models) {
+    sites::note_kept(site);
+  }
   if (past.highs.empty() || 16 * last.bytes >= 17 * past.highs.back().bytes) {
     past.highs.push_back(last);
   }
