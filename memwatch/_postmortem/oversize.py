@@ -21,9 +21,9 @@ _MIN_SEQUENCE = 512
 def oversize(evidence: Evidence) -> Iterator[Cause]:
     """The most particular first. The last always applies."""
     for rule in (
+        _waiting_graphs,
         outlier,
         _optimizer,
-        _waiting_graphs,
         _growing_cache,
         _large_tensors,
         _unused_graph,
