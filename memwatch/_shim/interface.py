@@ -75,7 +75,7 @@ def checked_virtual_methods(include_dir: Path) -> set[str]:
         if body is None:
             raise _refusal(f"class {name} is not in {header}")
         declared.update(re.findall(r"\bvirtual\s[^;{~]*?(\w+)\s*\(", body))
-    forwarder = _code(SOURCE_DIR / "torch/cuda/forwarder.h")
+    forwarder = _code(SOURCE_DIR / "backends/cuda/torch/forwarder.h")
     forwarded = set(re.findall(r"(\w+)\([^;{}]*\)\s*(?:const\s+)?override", forwarder))
     if unknown := sorted(declared - forwarded - _FINAL_IN_THE_BASE):
         listed = ", ".join(unknown)

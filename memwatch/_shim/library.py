@@ -23,7 +23,7 @@ Figures: TypeAlias = tuple[int, ...]  # one for each of SNAPSHOT_STATISTICS, in 
 # Named tuples, whose fields the C++ declares.
 Age: TypeAlias = Any  # csrc/diagnostics/ages.h
 Block: TypeAlias = Any  # csrc/diagnostics/peak_tracker.h
-Gap: TypeAlias = Any  # csrc/diagnostics/cuda/gaps.h
+Gap: TypeAlias = Any  # csrc/backends/cuda/gaps.h
 OomFacts: TypeAlias = Any  # csrc/api/inspecting.cpp
 
 # About twice what the library, its static initialisers and the first threads' stacks take.

@@ -78,7 +78,7 @@ def test_a_method_that_the_names_miss_is_caught_before_the_shim_goes_in(python, 
         import pathlib, shutil, torch, memwatch
         from memwatch._shim import toolchain
         copy = toolchain.SOURCE_DIR = shutil.copytree(toolchain.SOURCE_DIR, pathlib.Path.cwd()/"c")
-        forwarder = copy / "torch/cuda/forwarder.h"
+        forwarder = copy / "backends/cuda/torch/forwarder.h"
         lines = forwarder.read_text().splitlines()
         forwarder.write_text("\\n".join(line for line in lines if "popCompileContext" not in line))
         assert not memwatch.enable()

@@ -1,19 +1,19 @@
 // What the library exports for counting and the record.
-#include "allocator/cpu.h"
 #include "api/bridge.h"
 #include "api/hooks.h"
 #include "api/readings.h"
+#include "backends/cpu/cpu.h"
 #include "base/warning.h"
 #include "core/ledger.h"
 #include "record/listener.h"
 #include "record/publisher.h"
 
 #ifdef MEMWATCH_CUDA
-#include "allocator/cuda/counting/pool_calls.h"
-#include "allocator/cuda/counting/sampler.h"
-#include "allocator/cuda/graph_pools/pools.h"
-#include "api/cuda/install.h"
-#include "diagnostics/cuda/ooms.h"
+#include "backends/cuda/allocator/counting/pool_calls.h"
+#include "backends/cuda/allocator/counting/sampler.h"
+#include "backends/cuda/allocator/graph_pools/pools.h"
+#include "backends/cuda/install.h"
+#include "diagnostics/ooms.h"
 #endif
 
 namespace memwatch::api {

@@ -8,12 +8,12 @@
 #include "record/profile_json.h"
 
 #ifdef MEMWATCH_CUDA
-#include "allocator/cuda/call.h"
-#include "allocator/cuda/counting/late_start.h"
-#include "allocator/cuda/counting/sampler.h"
-#include "api/cuda/shim.h"
-#include "diagnostics/cuda/gaps.h"
-#include "diagnostics/cuda/ooms.h"
+#include "backends/cuda/allocator/call.h"
+#include "backends/cuda/allocator/counting/late_start.h"
+#include "backends/cuda/allocator/counting/sampler.h"
+#include "backends/cuda/gaps.h"
+#include "backends/cuda/shim.h"
+#include "diagnostics/ooms.h"
 #endif
 
 namespace memwatch::api {

@@ -12,8 +12,8 @@
 #include "record/publisher.h"
 
 #ifdef MEMWATCH_CUDA
-#include "allocator/cuda/counting/late_start.h"
-#include "api/cuda/shim.h"
+#include "backends/cuda/allocator/counting/late_start.h"
+#include "backends/cuda/shim.h"
 #endif
 
 namespace memwatch::api {

@@ -4,7 +4,7 @@
 #include "core/ledger.h"
 
 #ifdef MEMWATCH_CUDA
-#include "api/cuda/install.h"
+#include "backends/cuda/install.h"
 #endif
 
 namespace memwatch::api {

@@ -9,7 +9,7 @@
 #include "timeline/timeline.h"
 
 #ifdef MEMWATCH_CUDA
-#include "timeline/cuda/timing.h"
+#include "backends/cuda/timeline/timing.h"
 #endif
 
 namespace memwatch::api {

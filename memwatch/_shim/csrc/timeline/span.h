@@ -5,7 +5,7 @@
 #include "timeline/nvtx.h"
 
 #ifdef MEMWATCH_CUDA
-#include "timeline/cuda/timing.h"
+#include "backends/cuda/timeline/timing.h"
 #endif
 
 namespace memwatch {
