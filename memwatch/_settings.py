@@ -17,6 +17,7 @@ DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 14391
 RUN_VARIABLE = "_MEMWATCH_RUN"  # how `memwatch run` marks its own processes
 ALL_DEPTHS = 1 << 30
+BACKEND_NAMES = ("cuda", "cpu")  # as in _backends/spaces.py, which needs torch
 PROFILE_MODES = ("off", "sampled", "exact")  # as in csrc/core/charge.h
 
 _ON = ("1", "true", "yes", "on")
@@ -45,9 +46,9 @@ def _profile_mode(text: str) -> str:
 
 def _devices(text: str) -> tuple[str, ...]:
     kinds = set(text.lower().replace(",", " ").split())
-    if not kinds or not kinds <= {"cuda", "cpu"}:
-        raise ValueError("use cuda, cpu or cuda,cpu")
-    return tuple(kind for kind in ("cuda", "cpu") if kind in kinds)
+    if not kinds or not kinds.issubset(BACKEND_NAMES):
+        raise ValueError(f"use {', '.join(BACKEND_NAMES)} or {','.join(BACKEND_NAMES)}")
+    return tuple(kind for kind in BACKEND_NAMES if kind in kinds)
 
 
 def _address(text: str) -> tuple[str, int] | None:

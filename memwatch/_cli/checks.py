@@ -46,10 +46,11 @@ def run_checks(settings: Settings) -> list[tuple[str, Finding]]:
 def effective_settings(settings: Settings) -> dict[str, str]:
     kinds, caches = settings.devices or (), [settings.cache_dir] if settings.cache_dir else []
     if "torch" in sys.modules:
+        from memwatch._backends.spaces import watched_backends
         from memwatch._builds.cache import cache_folders
-        from memwatch._runtime.devices import watched_kinds
 
-        kinds, caches = watched_kinds(settings), cache_folders(settings)
+        kinds = tuple(backend.name for backend in watched_backends(settings))
+        caches = cache_folders(settings)
     torch_default = "on" if torch_env_disables_caching() else "off"
     depth = settings.timeline_gpu_depth
     switches = {
@@ -150,13 +151,13 @@ def _headers(settings: Settings) -> Finding:
 
 
 def _shim(settings: Settings) -> Finding:
+    from memwatch._backends.spaces import watched_backends
     from memwatch._builds import cache
-    from memwatch._runtime import counting, devices
     from memwatch._shim import sources
 
     if path := _cached_shim(settings):
-        for kind in devices.watched_kinds(settings):
-            counting.start(kind)
+        for backend in watched_backends(settings):
+            backend.start()
         return Finding("ok", str(path))
     folder = cache.writable_folder(settings, make=False)
     log = (folder / sources.library_name()).with_suffix(".log")
@@ -171,12 +172,12 @@ def _shim(settings: Settings) -> Finding:
 def _driver(settings: Settings) -> Finding:
     import torch
 
-    from memwatch._runtime import devices
+    from memwatch._backends.cuda.backend import has_nvidia_driver
     from memwatch._shim import sources
 
     asked_for = "cuda" in (settings.devices or ())
     level: Literal["note", "problem"] = "problem" if asked_for else "note"
-    if not devices.has_nvidia_driver():
+    if not has_nvidia_driver():
         return Finding(
             level,
             "No NVIDIA driver, so only CPU memory can be counted. For a GPU, install the driver, "

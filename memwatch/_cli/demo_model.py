@@ -30,9 +30,9 @@ class TextModel(nn.Module):
 
 
 class Training:
-    def __init__(self, device: str) -> None:
+    def __init__(self, device: str, *, is_small: bool) -> None:
         torch.manual_seed(0)
-        sizes = (64, 2, 64, 16) if device == "cpu" else (256, 4, 128, 128)
+        sizes = (64, 2, 64, 16) if is_small else (256, 4, 128, 128)
         width, depth, context, self._batch_size = sizes
         text = bytearray("".join(topics.values()).encode())
         self._samples = torch.frombuffer(text, dtype=torch.uint8).unfold(0, context + 1, 1)

@@ -12,40 +12,39 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 import memwatch
+from memwatch._backends.spaces import CPU, find_space
 from memwatch._cli.demo_model import Training
 from memwatch._cli.terminal import make_console
 from memwatch._exporter.server import serving
 from memwatch._host.nvml import Nvml
 from memwatch._report.page import write_page
 from memwatch._report.survey import survey
-from memwatch._runtime import counting, devices
 from memwatch._settings import DEFAULT_HOST, DEFAULT_PORT, current_settings
 from memwatch._sizes import format_size
 from memwatch._table import Column, Table
 
 _FIGURES = {
-    "allocated": ("allocated_bytes", torch.cuda.memory_allocated),
-    "reserved": ("reserved_bytes", torch.cuda.memory_reserved),
-    "peak allocated": ("peak_allocated_bytes", torch.cuda.max_memory_allocated),
-    "peak reserved": ("peak_reserved_bytes", torch.cuda.max_memory_reserved),
+    "allocated": ("allocated_bytes", "memory_allocated"),
+    "reserved": ("reserved_bytes", "memory_reserved"),
+    "peak allocated": ("peak_allocated_bytes", "max_memory_allocated"),
+    "peak reserved": ("peak_reserved_bytes", "max_memory_reserved"),
 }
 _METRICS_AGE_SECONDS = 0.1
 
 
 def run_demo(steps: int, port: int | None, output: Path) -> None:
     console = make_console()
-    number = devices.number_of(None) if torch.cuda.is_available() else devices.number_of("cpu")
-    device, kind = devices.name_of(number), devices.kind_of(number)
-    os.environ["MEMWATCH_DEVICES"] = kind
+    _, device, backend = find_space(None if torch.accelerator.is_available() else CPU.name)
+    os.environ["MEMWATCH_DEVICES"] = backend.name
     os.environ["MEMWATCH_PROFILE"] = "exact"
     os.environ.setdefault("MEMWATCH_JOB", "memwatch-demo")
     with console.status("Loading the shim (the first run compiles it)"):
-        counting.start(kind)  # unlike a job, the demo is pointless without it
+        backend.start()  # unlike a job, the demo is pointless without it
     memwatch.enable()
 
     with ExitStack() as stack:
         url = _start_server(stack, port)
-        training = Training(device)
+        training = Training(device, is_small=backend.is_on_host)
         parameters = sum(parameter.numel() for parameter in training.model.parameters())
         console.print(f"Training a transformer of {parameters:,} parameters on {device}.")
         console.print(f"Live metrics: {url}\n")
@@ -131,11 +130,13 @@ def _phase_table(phases: list[memwatch.scope]) -> str:
 
 def _figure_table(snapshot: memwatch.Snapshot, scraped: dict[str, int]) -> str:
     titles, rows = [f"Bytes on {snapshot.device}", "snapshot()", "/metrics"], []
-    if on_gpu := snapshot.device != "cpu":  # torch keeps no counters for the CPU
+    backend = find_space(snapshot.device).backend
+    if not backend.is_on_host:  # torch keeps no counters for the CPU
         titles.append("torch")
-    for label, (name, ask_torch) in _FIGURES.items():
+    for label, (name, torchs_name) in _FIGURES.items():
         values = [getattr(snapshot, name), scraped.get(f"memwatch_{name}")]
-        if on_gpu:
+        if not backend.is_on_host:
+            ask_torch = getattr(torch.get_device_module(backend.name), torchs_name)
             values.append(ask_torch(snapshot.device))
         rows.append([label, *("missing" if value is None else f"{value:,}" for value in values)])
     return _drawn(titles, rows)

@@ -46,7 +46,7 @@ def profile(
     """Show which lines hold a live or ended process's memory."""
     entry, record = find_record(folders_or_default(folders), pid)
     views = _read(entry, record.with_suffix(stored.SUFFIX))
-    name = _chosen_device(views, device)
+    name = _chosen_device(entry, views, device)
     if (view := next((v for v in views if (v.device, v.name) == (name, at)), None)) is None:
         raise MemwatchError(f"The profile of process {pid} has no view named {at}.")
     found = Profile._of(view)
@@ -82,11 +82,11 @@ def _read(entry: Entry, path: Path) -> list[stored.View]:
         raise MemwatchError(f"Cannot read {path}: {cause}.") from error
 
 
-def _chosen_device(views: list[stored.View], wanted: str | None) -> str:
+def _chosen_device(entry: Entry, views: list[stored.View], wanted: str | None) -> str:
     peaks = {v.device: sum(site.size_bytes for site in v.sites) for v in views if v.name == "peak"}
     name = (wanted or "").strip().lower()
-    name = f"cuda:{name}" if name.isdecimal() else name
-    if matching := [each for each in peaks if name in ("", each, each.partition(":")[0])]:
-        return max(matching, key=lambda each: (each != "cpu", peaks[each]))
+    on_host = {device.name for device in entry.record.devices if device.is_on_host}
+    if matching := [each for each in peaks if name in ("", each, *each.split(":"))]:
+        return max(matching, key=lambda each: (each not in on_host, peaks[each]))
     known = printable(", ".join(peaks)) or "no device"
     raise MemwatchError(f"That process has no profile of {wanted!r}, only of {known}.")

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 
+from memwatch._backends.spaces import DeviceLike, find_space
 from memwatch._holders.nodes import CAN_READ_SAVED, safe_node_reader
 from memwatch._holders.other_threads import OtherThreads
 from memwatch._holders.paths import Search
@@ -31,8 +32,7 @@ from memwatch._holders.search_thread import run_on_search_thread
 from memwatch._holders.tensors import GRAPH, Inventory, Owner, Storage
 from memwatch._record.holders import describe_holders
 from memwatch._record.oom import Holding
-from memwatch._runtime import counting, devices, profiling
-from memwatch._runtime.devices import DeviceLike
+from memwatch._runtime import counting, profiling
 from memwatch._runtime.dynamo import breaks_the_graph
 from memwatch._runtime.objects import live_instances
 from memwatch._sizes import format_size
@@ -201,7 +201,7 @@ def _held(storage: Storage, paths: dict[int, Path], inventory: Inventory) -> Hel
     form = next((each for each in (owner, *storage.owners) if each.is_whole), owner)
     if profiling.mode != "off":
         origin = counting.library().origin_of_block(
-            devices.number_of(storage.device), storage.address
+            find_space(storage.device).number, storage.address
         )
     return Held(
         device=storage.device,
@@ -289,6 +289,6 @@ def holders(device: DeviceLike = None, *, limit: int | None = 10) -> Sequence[Ho
     """
     if limit is not None and limit < 0:
         raise ValueError(f"The limit must be None or at least 0, not {limit}.")
-    name = None if device is None else devices.name_of(devices.number_of(device))
+    name = None if device is None else find_space(device).name
     found = find_on_search_thread(lambda own, _: name in (None, own), sys._getframe(1), seconds=10)
     return Holders(found.holders[:limit])

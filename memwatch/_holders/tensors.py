@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from memwatch._backends.spaces import BACKENDS
 from memwatch._holders.nodes import Nodes
 from memwatch._holders.other_threads import OtherThreads
 from memwatch._runtime.objects import own_attributes
@@ -95,7 +96,7 @@ class Inventory:
                 # Not data_ptr(), which would copy a storage that is shared until it is written to.
                 device = _TENSOR.device.__get__(part)
                 key = str(device), torch._C._data_address(part)  # type: ignore[attr-defined]
-                if device.type not in ("cpu", "cuda") or not key[1]:
+                if device.type not in BACKENDS or not key[1]:
                     continue
                 size_bytes = _TENSOR.untyped_storage(part).nbytes()
                 is_nested = _TENSOR.is_nested.__get__(part)

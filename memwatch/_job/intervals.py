@@ -3,17 +3,15 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-import torch
-
+from memwatch._backends.backend import Backend, Space
 from memwatch._record.statistics import SNAPSHOT_NAMES, UNKNOWN
 from memwatch._runtime import counting
-from memwatch._shim.library import CPU, MAX_CUDA_DEVICES
 
 
 class Usage(NamedTuple):
     """Of one device over an interval. Both have a snapshot's figures, with the interval's peaks."""
 
-    number: int
+    space: Space
     start: dict[str, int]
     end: dict[str, int]
 
@@ -22,28 +20,25 @@ class Usage(NamedTuple):
 
 
 class Interval:
-    """It starts when it is made. It neither initialises CUDA nor waits for a GPU."""
+    """It starts when it is made. It neither initialises a GPU nor waits for one."""
 
-    def __init__(self, kinds: Iterable[str]) -> None:
+    def __init__(self, backends: Iterable[Backend]) -> None:
+        # Counting GPUs too early could fix CUDA_VISIBLE_DEVICES before a notebook has set it.
         self._windows = {
-            number: counting.start(kind).open_window(number)
-            for kind in kinds
-            for number in ([CPU] if kind == "cpu" else range(_possible_gpus()))
+            space: backend.start().open_window(space.number)
+            for backend in backends
+            for space in (backend.visible_spaces() if backend.is_initialised() else backend.spaces)
         }
 
     def end(self) -> list[Usage]:
         """For the devices that have had anything allocated, and can still be counted."""
         windows, self._windows, usages = self._windows, {}, []
-        for number, (window, start) in windows.items():
-            end = counting.library().close_window(number, window)
+        for space, (window, start) in windows.items():
+            end = counting.library().close_window(space.number, window)
             usage = Usage(
-                number, *(dict(zip(SNAPSHOT_NAMES, each, strict=True)) for each in (start, end))
+                space, *(dict(zip(SNAPSHOT_NAMES, each, strict=True)) for each in (start, end))
             )
             is_used = usage.end["peak_allocated_bytes"] > 0 or usage.change("ooms") > 0
-            usages += [usage] * (is_used and usage.end["allocated_bytes"] != UNKNOWN)
+            if is_used and usage.end["allocated_bytes"] != UNKNOWN:
+                usages.append(usage)
         return usages
-
-
-def _possible_gpus() -> int:
-    """Counting them too early could fix CUDA_VISIBLE_DEVICES before a notebook has set it."""
-    return torch._C._cuda_getDeviceCount() if torch.cuda._initialized else MAX_CUDA_DEVICES

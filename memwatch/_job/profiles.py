@@ -2,12 +2,12 @@
 
 from typing import Literal
 
+from memwatch._backends.backend import displaced_error
+from memwatch._backends.spaces import DeviceLike, find_space
 from memwatch._errors import MemwatchError
 from memwatch._profile.profile import Profile
 from memwatch._record import profile as stored
-from memwatch._record.statistics import UNKNOWN
-from memwatch._runtime import counting, devices, optimizers, profiling
-from memwatch._runtime.devices import DeviceLike
+from memwatch._runtime import optimizers, profiling
 from memwatch._runtime.dynamo import breaks_the_graph
 from memwatch._settings import current_settings
 
@@ -20,15 +20,14 @@ def profile(device: DeviceLike = None, *, at: Literal["now", "peak"] = "now") ->
     """
     if at not in ("now", "peak"):
         raise ValueError(f"`at` must be 'now' or 'peak', not {at!r}.")
-    number = devices.number_of(device)
+    space = find_space(device)
     if (wanted := current_settings().profile) == "off":
         raise MemwatchError("Profiles are turned off by MEMWATCH_PROFILE. Unset it.")
+    shim = space.backend.start()
     if profiling.mode == "off":
-        counting.start(devices.kind_of(number))
         profiling.start(wanted or "exact")
-    shim = counting.start(devices.kind_of(number))
-    if shim.read_snapshot(number)[0] == UNKNOWN:
-        raise counting.allocator_replaced_error()
+    if space.is_displaced():
+        raise displaced_error(space.backend.name)
     optimizers.note_new_states()
-    data = shim.read_profile(number, at == "peak")
+    data = shim.read_profile(space.number, at == "peak")
     return Profile._of(stored.decode(data)[0])

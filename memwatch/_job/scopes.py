@@ -7,10 +7,11 @@ from typing import Any, TypeVar, cast
 
 from torch.compiler import is_dynamo_compiling
 
+from memwatch._backends.backend import displaced_error
+from memwatch._backends.spaces import DeviceLike, find_space
 from memwatch._errors import MemwatchError
 from memwatch._record.statistics import SNAPSHOT_NAMES, UNKNOWN
-from memwatch._runtime import counting, devices, profiling
-from memwatch._runtime.devices import DeviceLike
+from memwatch._runtime import counting, profiling
 from memwatch._runtime.dynamo import (
     assume_constant_result,
     breaks_the_graph,
@@ -31,15 +32,16 @@ class _Run:
 
     @never_compiled
     def __init__(self, name: str, device: DeviceLike) -> None:
-        self._number = devices.number_of(device)
-        shim = counting.start(devices.kind_of(self._number))
+        self._number, _, backend = find_space(device)
+        self._backend_name = backend.name  # plain values only, since a scope can be pickled
+        shim = backend.start()
         self._window, figures = shim.open_window(self._number)
         self._entry_bytes: int = figures[_ALLOCATED]
         self.final: Figures | None = None
         self._span = shim.open_scope(name) if counting.tracing or profiling.shows_modules else 0
         if shim.read_window(self._number, self._window)[_ALLOCATED] == UNKNOWN:
             self.end()
-            raise counting.allocator_replaced_error()
+            raise displaced_error(self._backend_name)
 
     @never_compiled
     def end(self) -> None:
@@ -52,7 +54,7 @@ class _Run:
         if figures[statistic] == UNKNOWN and self.final:  # it ended as another thread was reading
             figures = self.final
         if figures[statistic] == UNKNOWN:
-            raise counting.allocator_replaced_error()
+            raise displaced_error(self._backend_name)
         return figures[statistic] - self._entry_bytes * above_entry
 
 

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from memwatch._backends.backend import Space, displaced_error
+from memwatch._backends.spaces import BACKENDS, DeviceLike, find_space
 from memwatch._errors import MemwatchError, warn_unwatched
 from memwatch._record.statistics import SNAPSHOT_NAMES, UNKNOWN
-from memwatch._runtime import counting, devices, profiling
-from memwatch._runtime.devices import DeviceLike
+from memwatch._runtime import counting, profiling
 from memwatch._runtime.dynamo import breaks_the_graph, never_compiled
 from memwatch._settings import torch_env_disables_caching
-from memwatch._shim.library import CPU, MAX_CUDA_DEVICES, Library
 from memwatch._sizes import format_size
 from memwatch._table import Column, Table
 from memwatch._text import plural
@@ -43,12 +43,12 @@ class _UnknownPeaks:
 
     def update(self) -> set[int]:
         if self.on_all_devices:
-            self.on_all_devices, self.devices = False, set(range(CPU, MAX_CUDA_DEVICES))
+            self.on_all_devices = False
+            self.devices = {space.number for each in BACKENDS.values() for space in each.spaces}
         return self.devices
 
 
 _unknown_peaks = _UnknownPeaks()
-_counted: dict[int, tuple[Library, str]] = {}  # with the device's name
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,16 +137,15 @@ def snapshot(device: DeviceLike = None) -> Snapshot:
 
     The first call starts counting, if MEMWATCH=1 or `enable()` has not. It never initialises CUDA.
     """
-    number = devices.number_of(device)
-    if number not in _counted:
-        try:
-            _counted[number] = counting.start(devices.kind_of(number)), devices.name_of(number)
-        except MemwatchError as cause:
-            return _snapshot_without_shim(number, cause)
+    number, name, backend = space = find_space(device)
+    try:
+        shim = backend.start()
+    except MemwatchError as cause:
+        return _snapshot_without_shim(space, cause)
     # A frozen dataclass's __init__ would take longer than all of the rest.
     result = object.__new__(Snapshot)
     values = result.__dict__
-    shim, values["device"] = _counted[number]
+    values["device"] = name
     if profiling.shows_modules:
         figures, parts = shim.read_modules(number)
         values["modules"] = _largest_first(parts)
@@ -164,22 +163,22 @@ def snapshot(device: DeviceLike = None) -> Snapshot:
     ) = figures
     if UNKNOWN in figures:
         if figures[0] == UNKNOWN:
-            raise counting.allocator_replaced_error()
+            raise displaced_error(backend.name)
         values.update({name: None for name in SNAPSHOT_NAMES if values[name] == UNKNOWN})
     if _unknown_peaks.on_all_devices or number in _unknown_peaks.devices:
         values.update(peak_allocated_bytes=None, peak_reserved_bytes=None)
     return result
 
 
-def _snapshot_without_shim(number: int, cause: MemwatchError) -> Snapshot:
+def _snapshot_without_shim(space: Space, cause: MemwatchError) -> Snapshot:
     warn_unwatched(cause)
-    name = devices.name_of(number)
-    if number == CPU:
+    number, name, backend = space
+    if backend.is_on_host:
         return Snapshot(device=name)
-    if not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+    if not torch.get_device_module(backend.name).is_initialized():
         return Snapshot(device=name, allocated_bytes=0, reserved_bytes=0)
     try:
-        stats = torch.cuda.memory_stats_as_nested_dict(number)
+        stats = torch.get_device_module(backend.name).memory_stats_as_nested_dict(number)
     except RuntimeError:  # a plugged-in allocator keeps no statistics
         raise cause from None
     if not stats["reserved_bytes"]["all"]["peak"] and torch_env_disables_caching():
@@ -202,12 +201,12 @@ def reset_peaks(device: DeviceLike = None) -> None:
     if is_dynamo_compiling():
         _unknown_peaks.on_all_devices = True
         return
-    number = devices.number_of(device)
+    number, _, backend = find_space(device)
     _unknown_peaks.devices = set() if device is None else _unknown_peaks.update() - {number}
     _unknown_peaks.on_all_devices = False
     try:
-        counting.start(devices.kind_of(number))
+        backend.start()
     except MemwatchError as cause:
         warn_unwatched(cause)
-    if counting.has_started():
+    if counting.is_loaded():
         counting.library().reset_peaks(number if device is not None else None)

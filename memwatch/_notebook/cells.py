@@ -5,11 +5,12 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+from memwatch._backends.spaces import watched_backends
 from memwatch._job.intervals import Interval, Usage
 from memwatch._job.profiles import profile
 from memwatch._profile.profile import Profile
 from memwatch._record.profile import Site
-from memwatch._runtime import devices, profiling
+from memwatch._runtime import profiling
 from memwatch._settings import current_settings
 from memwatch._sizes import format_size
 from memwatch._startup.enabling import enable
@@ -21,14 +22,13 @@ _LINES = 3
 _CODE_LENGTH = 80
 
 # Each device's profile at the end of the last cell that used it.
-_profiles: dict[int, Profile] = {}
+_profiles: dict[str, Profile] = {}
 
 
 class Cell:
     def __init__(self, shell: Any) -> None:
         self._shell = shell
-        kinds = devices.watched_kinds(current_settings()) if enable() else ()
-        self._interval = Interval(kinds)
+        self._interval = Interval(watched_backends(current_settings()) if enable() else ())
 
     def end(self) -> Iterator[str]:
         for usage in self._interval.end():
@@ -57,10 +57,10 @@ class Cell:
 
 def _growth(usage: Usage) -> Profile | None:
     is_changed = usage.change("allocations") or usage.change("allocated_bytes")
-    if profiling.mode == "off" or not (is_changed or usage.number not in _profiles):
+    if profiling.mode == "off" or not (is_changed or usage.space.name not in _profiles):
         return None
-    earlier, now = _profiles.get(usage.number), profile(devices.name_of(usage.number))
-    _profiles[usage.number] = now
+    earlier, now = _profiles.get(usage.space.name), profile(usage.space.name)
+    _profiles[usage.space.name] = now
     if earlier is None:
         return None if usage.start["allocated_bytes"] else now
     return now - earlier
@@ -69,7 +69,7 @@ def _growth(usage: Usage) -> Profile | None:
 def _headline(usage: Usage, rise_bytes: int, kept_bytes: int) -> str:
     ooms = f", {plural(usage.change('ooms'), 'OOM')}" if usage.change("ooms") else ""
     return (
-        f"[memwatch] {devices.name_of(usage.number)}: "
+        f"[memwatch] {usage.space.name}: "
         f"peak {format_size(usage.end['peak_allocated_bytes'])} "
         f"({format_size(rise_bytes, signed=True)}), "
         f"{'freed' if kept_bytes < 0 else 'kept'} {format_size(abs(kept_bytes))}, "

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import torch
 
+from memwatch._backends.spaces import find_space
 from memwatch._errors import describe, warn, write_stderr
 from memwatch._postmortem.foreign import Failure, failure_in
 from memwatch._record import folder, oom
@@ -68,7 +69,7 @@ class Reporter:
 
     def _gpu_in_use(self) -> int:
         read = counting.library().read_snapshot
-        current = torch._C._cuda_getDevice()
+        current = find_space(None).number
         return max(self._gpus, key=lambda gpu: (read(gpu)[1], gpu == current))
 
     def _report_now(self) -> None:

@@ -10,32 +10,35 @@ from functools import cache, partial
 
 import torch
 
+from memwatch._backends.backend import Space
+from memwatch._backends.spaces import find_space
 from memwatch._pytest.baseline import Environment, Peak, Peaks, largest
 from memwatch._pytest.caches import Allocation
 from memwatch._record import profile
-from memwatch._runtime import counting, devices
-from memwatch._shim.library import CPU, Block
+from memwatch._runtime import counting
+from memwatch._shim.library import Block
 from memwatch._text import plural, printable
 
 _MAX_CODE_LENGTH = 60
 
 
 @cache
-def cpu_model() -> str:
+def host_model() -> str:
     """As it is before any test changes it. Some CPU kernels take a buffer for each thread."""
     return f"{platform.machine()}, {plural(torch.get_num_threads(), 'thread')}"
 
 
-def environment_of(numbers: Iterable[int]) -> Environment:
-    def model(number: int) -> str | None:
-        if number == CPU:
-            return cpu_model()
-        return torch.cuda.get_device_name(number) if torch.cuda._initialized else None
+def environment_of(spaces: Iterable[Space]) -> Environment:
+    def model(space: Space) -> str | None:
+        if space.backend.is_on_host:
+            return host_model()
+        module = torch.get_device_module(space.backend.name)
+        return module.get_device_name(space.number) if space.backend.is_initialised() else None
 
-    return Environment(str(torch.__version__), {devices.name_of(n): model(n) for n in numbers})
+    return Environment(str(torch.__version__), {space.name: model(space) for space in spaces})
 
 
-def read_peaks(numbers: list[int]) -> tuple[Peaks, dict[str, str]]:
+def read_peaks(spaces: list[Space]) -> tuple[Peaks, dict[str, str]]:
     """Also gives each line's name with its present number. Call it before tracking stops."""
     shim, peaks, places = counting.library(), {}, {}
 
@@ -48,20 +51,20 @@ def read_peaks(numbers: list[int]) -> tuple[Peaks, dict[str, str]]:
             lines[name] += size_bytes
         return lines
 
-    if any(map(shim.tracked_blocks, numbers)):
+    if any(shim.tracked_blocks(space.number) for space in spaces):
         gc.collect()  # garbage is not kept
-    for number in numbers:
+    for number, device, _ in spaces:
         if (peak_bytes := shim.tracked_peak(number)) > 0:
             # A cache that is small beside this test's peak may be large beside another test's.
             kept = largest(by_line(shim.tracked_blocks(number)))
             lines = largest(by_line(shim.tracked_blocks_at_peak(number)), peak_bytes)
-            peaks[devices.name_of(number)] = Peak(peak_bytes, lines, kept)
+            peaks[device] = Peak(peak_bytes, lines, kept)
     return peaks, places
 
 
 def read_allocations(device: str, test_function: str) -> list[Allocation]:
     """Call it before tracking stops."""
-    shim, number = counting.library(), devices.number_of(device)
+    shim, number = counting.library(), find_space(device).number
     kept = {block.serial: block for block in shim.tracked_blocks(number)}
     at_peak = {b.serial: b for b in shim.tracked_blocks_at_peak(number)}
     live_sites = profile.decode(shim.read_profile(number, False))[0].numbered if kept else {}

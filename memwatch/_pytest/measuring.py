@@ -10,16 +10,17 @@ from contextlib import contextmanager, nullcontext, suppress
 import pytest
 import torch
 
+from memwatch._backends.backend import Space, displaced_error
+from memwatch._backends.spaces import BACKENDS, DeviceLike, find_space
 from memwatch._errors import MemwatchError, warn
 from memwatch._holders.finding import find_on_search_thread
 from memwatch._pytest import figures
 from memwatch._pytest.baseline import Environment, Peaks
 from memwatch._pytest.mapped_files import noting_mapped_files
 from memwatch._pytest.markers import Rule
-from memwatch._record.statistics import UNKNOWN
-from memwatch._runtime import counting, devices, profiling
+from memwatch._runtime import counting, profiling
 from memwatch._settings import current_settings
-from memwatch._shim.library import CPU, Block
+from memwatch._shim.library import Block
 from memwatch._sizes import format_size
 from memwatch._table import size_table
 from memwatch._text import plural, printable
@@ -31,30 +32,32 @@ _HOLDERS = 8
 _HELD_BY_A_COMPILER = re.compile(r", held by torch\._(dynamo|functorch|inductor)\.")
 
 
-def device_numbers(named: devices.DeviceLike) -> list[int]:
+def counted_spaces(named: DeviceLike) -> list[Space]:
     """Starts counting them. Raises MemwatchError unless all can be counted."""
-    if named is not None:
-        number = devices.number_of(named)
-        is_any_gpu = str(named).strip().lower() == "cuda"
-        numbers = list(range(devices.gpu_count())) if is_any_gpu else [number]
+    if named is None:
+        names = current_settings().devices or tuple(BACKENDS)
     else:
-        kinds = current_settings().devices or ("cuda", "cpu")
-        numbers = [*range(devices.gpu_count() * ("cuda" in kinds)), *[CPU] * ("cpu" in kinds)]
-    for number in numbers or [devices.number_of("cuda")]:
-        if counting.start(devices.kind_of(number)).read_snapshot(number)[0] == UNKNOWN:
-            raise counting.allocator_replaced_error()
-    figures.cpu_model()
-    return numbers
+        names = (str(named).strip().lower(),)
+    # A back end's name stands for all of its spaces.
+    spaces = [
+        each for name in names if name in BACKENDS for each in BACKENDS[name].visible_spaces()
+    ]
+    spaces = spaces or [find_space(names[0] if named is None else named)]
+    for space in spaces:
+        if space.is_displaced():
+            raise displaced_error(space.backend.name)
+    figures.host_model()
+    return spaces
 
 
 class Measurement:
     def __init__(self, rules: list[Rule], judge: Judge | None = None) -> None:
         self.rules = rules
         self._judge = judge
-        self._judged = device_numbers(None) if judge else []
-        self._rules = [(rule, device_numbers(rule.device)) for rule in rules]
-        named = {n for _, own in self._rules for n in own}
-        self._numbers = sorted(named.union(self._judged) or device_numbers(None))
+        self._judged = counted_spaces(None) if judge else []
+        self._rules = [(rule, counted_spaces(rule.device)) for rule in rules]
+        named = {space for _, own in self._rules for space in own}
+        self._spaces = sorted(named.union(self._judged) or counted_spaces(None))
         self._shim = counting.library()
         self.warmup = max((rule.warmup for rule in rules), default=0)
         # Whether the test's code ran while it was measured. If not, there is nothing to judge.
@@ -84,7 +87,8 @@ class Measurement:
                     vars(sys).pop(name, None)  # an earlier failure's, which pytest is about to drop
                 gc.collect()  # freed in the test, older garbage would hide some of its peak
             self._shim.restart_tracked_peaks()
-            with noting_mapped_files(self.mapped_files) if CPU in self._numbers else nullcontext():
+            on_host = any(space.backend.is_on_host for space in self._spaces)
+            with noting_mapped_files(self.mapped_files) if on_host else nullcontext():
                 yield
         finally:
             self._shim.stop_tracking()
@@ -95,19 +99,19 @@ class Measurement:
         if self.warmup:
             gc.collect()
         self._shim.settle_trackers()
-        before = {n: self._shim.tracked_blocks(n) for n in self._numbers}
+        before = {space: self._shim.tracked_blocks(space.number) for space in self._spaces}
         try:
             yield
         finally:
             self._shim.settle_trackers()
-            self.peaks = {devices.name_of(n): self._shim.tracked_peak(n) for n in self._numbers}
+            self.peaks = {name: self._shim.tracked_peak(number) for number, name, _ in self._spaces}
         if not self.has_run:
             return
         failures = self._judgement() + [
             failure
-            for rule, numbers in self._rules
-            for number in numbers
-            if (failure := self._check(rule, number, before[number]))
+            for rule, spaces in self._rules
+            for space in spaces
+            if (failure := self._check(rule, space, before[space]))
         ]
         if failures:
             raise pytest.fail.Exception("\n\n".join(failures), pytrace=False)
@@ -119,12 +123,12 @@ class Measurement:
             return [fault]
         return self._judge(*figures.read_peaks(self._judged), figures.environment_of(self._judged))
 
-    def _check(self, rule: Rule, number: int, before: list[Block]) -> str | None:
-        if fault := _fault_of(number):
+    def _check(self, rule: Rule, space: Space, before: list[Block]) -> str | None:
+        if fault := _fault_of(space):
             return fault
         if rule.is_about_leaks:
-            return self._check_leaks(rule.allowed_bytes, number, before)
-        device = devices.name_of(number)
+            return self._check_leaks(rule.allowed_bytes, space, before)
+        number, device, _ = space
         if (over := self.peaks[device] - rule.allowed_bytes) <= 0:
             return None
         return _listed(
@@ -134,8 +138,8 @@ class Measurement:
             self._holders(device, self._shim.tracked_blocks_at_peak(number)),
         )
 
-    def _check_leaks(self, allowed_bytes: int, number: int, before: list[Block]) -> str | None:
-        device = devices.name_of(number)
+    def _check_leaks(self, allowed_bytes: int, space: Space, before: list[Block]) -> str | None:
+        number, device, _ = space
         # Each step is slow, so each is taken only if the test would fail without it.
         for clear in (None, gc.collect, _clear_caches):
             if clear:
@@ -184,9 +188,9 @@ class Measurement:
         return ", ".join(filter(None, parts)) or None
 
 
-def _fault_of(number: int) -> str | None:
-    if counting.library().read_snapshot(number)[0] == UNKNOWN:
-        return f"memwatch cannot measure this test. {counting.allocator_replaced_error()}"
+def _fault_of(space: Space) -> str | None:
+    if space.is_displaced():
+        return f"memwatch cannot measure this test. {displaced_error(space.backend.name)}"
     return None
 
 

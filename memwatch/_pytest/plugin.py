@@ -96,9 +96,9 @@ def pytest_collection_finish(session: pytest.Session) -> None:
     if _measures_all(session.config) or any(map(is_marked, session.items)):
         session.config.pluginmanager.register(_ForeignReports(session.items))
         with suppress(MemwatchError, ImportError):  # each test will say so
-            from memwatch._pytest.measuring import device_numbers
+            from memwatch._pytest.measuring import counted_spaces
 
-            device_numbers(None)
+            counted_spaces(None)
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
@@ -242,5 +242,5 @@ def _list_largest(terminalreporter: Any, title: str, rows: list[tuple[int, str, 
     terminalreporter.section(f"memwatch: {title}")
     largest = sorted(rows, key=lambda row: -row[0])[:_SHOWN]
     cells = ((format_size(size_bytes), device, test) for size_bytes, device, test in largest)
-    for line in Table([SIZE, Column(min_width=len("cuda:0")), Column()], cells).lines():
+    for line in Table([SIZE, Column(min_width=6), Column()], cells).lines():
         terminalreporter.line(line)

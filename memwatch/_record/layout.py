@@ -82,6 +82,10 @@ class Device:
     uuid: str
     capacity_bytes: int | None = field(default=None, compare=False)
 
+    @property
+    def is_on_host(self) -> bool:
+        return not self.uuid
+
 
 @dataclass(frozen=True)
 class Record:

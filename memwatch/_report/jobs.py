@@ -87,7 +87,7 @@ class Job:
     def ranks(self) -> list[Rank]:
         """In the order of their numbers. CPU figures count only in a job with no GPU."""
         pairs = [(view, device) for view in self.processes for device in view.devices]
-        on_gpus = [pair for pair in pairs if pair[1].device.name != "cpu"]
+        on_gpus = [pair for pair in pairs if not pair[1].device.is_on_host]
         by_peak = sorted(on_gpus or pairs, key=lambda pair: pair[1].peak_bytes)
         ranks = {view.process.rank: Rank(view, device) for view, device in by_peak}
         return [ranks[number] for number in sorted(ranks, key=rank_order)]

@@ -37,7 +37,7 @@ def as_html(survey: Survey) -> str:
     jobs = survey.shown_jobs()
     for number, (_, views) in enumerate(jobs):
         for device in (device for view in views for device in view.devices):
-            key = number, device.device.name == "cpu"
+            key = number, device.device.is_on_host
             tops[key] = max([tops.get(key, 0), *(s.peak_reserved_bytes for s in device.history)])
     template = environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
     head = flame_graph.head(files(__package__).joinpath("plots.js").read_text("utf-8"))

@@ -28,7 +28,7 @@ def summary_lines(survey: Survey) -> Iterator[str]:
         yield from describe_job(job, len(job.processes))
     pairs = [(view, device) for view in users for device in view.devices]
     if pairs:
-        view, device = max(pairs, key=lambda p: (p[1].device.name != "cpu", p[1].peak_bytes))
+        view, device = max(pairs, key=lambda p: (not p[1].device.is_on_host, p[1].peak_bytes))
         among = f", the highest of {plural(len(users), 'process')}" * (len(users) > 1)
         yield f"{view.process.describe()}{among}"
         yield from _peak(device)

@@ -1,4 +1,4 @@
-"""Loads the built shim as a module. Its functions are the MEMWATCH_EXPORT lines of csrc/api/."""
+"""Loads the built shim as a module. Its functions are the MEMWATCH_EXPORT lines in csrc/."""
 
 import ctypes
 import re
@@ -13,9 +13,7 @@ from memwatch._settings import Settings
 from memwatch._shim import sources
 from memwatch._threads import has_address_space
 
-# As in csrc/core/ledger.h and csrc/core/labels.h.
-CPU = -1
-MAX_CUDA_DEVICES = 128
+# As in csrc/core/labels.h.
 NO_MODULE = 0
 
 Library: TypeAlias = ModuleType
@@ -23,7 +21,7 @@ Figures: TypeAlias = tuple[int, ...]  # one for each of SNAPSHOT_STATISTICS, in 
 # Named tuples, whose fields the C++ declares.
 Age: TypeAlias = Any  # csrc/diagnostics/ages.h
 Block: TypeAlias = Any  # csrc/diagnostics/peak_tracker.h
-Gap: TypeAlias = Any  # csrc/backends/cuda/gaps.h
+Gap: TypeAlias = Any  # csrc/core/backend.h
 OomFacts: TypeAlias = Any  # csrc/api/inspecting.cpp
 
 # About twice what the library, its static initialisers and the first threads' stacks take.

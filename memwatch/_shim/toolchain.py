@@ -120,7 +120,7 @@ def compile_command(*, strict: bool = False) -> list[str]:
     libraries = ["-lc10", "-ltorch_cpu"]
     if torch_has_cuda():
         methods = interface.checked_virtual_methods(include_dirs[0])
-        flags += ["-DMEMWATCH_CUDA", *(f"-DMEMWATCH_HAS_{name}" for name in sorted(methods))]
+        flags += [f"-DMEMWATCH_HAS_{name}" for name in sorted(methods)]
         flags.append(f"-DMEMWATCH_WORKSPACES_{interface.workspace_form(include_dirs[0])}")
         # As in torch's own build. Without it, its header says that segments never expand.
         flags.append("-DPYTORCH_C10_DRIVER_API_SUPPORTED")

@@ -1,10 +1,10 @@
 """enable(): what MEMWATCH=1 does."""
 
+from memwatch._backends.spaces import watched_backends
 from memwatch._errors import MemwatchError, describe, warn, warn_unwatched
-from memwatch._runtime import counting, devices, profiling
+from memwatch._runtime import counting, profiling
 from memwatch._runtime.dynamo import breaks_the_graph
 from memwatch._settings import Settings, current_settings
-from memwatch._startup.managing import manage_cuda
 from memwatch._startup.recording import Recorder
 
 _enabled: bool | None = None
@@ -30,17 +30,16 @@ def enable() -> bool:
 
 def _enable() -> bool:
     settings = current_settings(warn_of_problems=True)
-    wanted = devices.watched_kinds(settings)
+    wanted = watched_backends(settings)
     counted = []
-    for kind in wanted:
+    for backend in wanted:
         try:
-            counting.start(kind)
+            shim = backend.start()
         except MemwatchError as cause:
             warn_unwatched(cause)
         else:
-            counted.append(kind)
-    if "cuda" in counted:
-        manage_cuda(counting.library(), settings)
+            backend.apply_settings(shim, settings)
+            counted.append(backend)
     if counted and (settings.profile != "off" or settings.charges_modules):
         try:
             profiling.start(settings.profile or "sampled", with_modules=settings.charges_modules)

@@ -6,20 +6,19 @@ import sys
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
-import torch
-
+from memwatch._backends.backend import Backend, Space, displaced_error
 from memwatch._errors import MemwatchError, describe, reraise_if_from_job, warn, warn_unwatched
 from memwatch._host.cgroup import limiting_cgroup
 from memwatch._postmortem.reporter import Reporter
 from memwatch._record import folder, profile
 from memwatch._record.layout import Device, Process, encode_head
-from memwatch._record.statistics import UNKNOWN
-from memwatch._runtime import counting, devices
+from memwatch._runtime import counting
 from memwatch._runtime.identity import describe_process, find_rendezvous
 from memwatch._settings import Settings
-from memwatch._shim.library import CPU, Library
+from memwatch._shim.library import Library
 from memwatch._startup import roles
 from memwatch._startup.answering import Answerer
 from memwatch._startup.copying import Copier
@@ -32,17 +31,18 @@ if TYPE_CHECKING:
 
 
 class Recorder:
-    """A process gets a record once it can have figures: at once for the CPU, and for CUDA when that
-    is initialised. Until then there is no file and no thread, so launchers and data workers cost
-    nothing, and a forked child that goes on to use CUDA gets a record of its own.
+    """A process gets a record once it can have figures: at once for the host's memory, and for GPUs
+    when they are initialised. Until then there is no file and no thread, so launchers and data
+    workers cost nothing, and a forked child that goes on to use a GPU gets a record of its own.
     """
 
-    def __init__(self, shim: Library, kinds: Collection[str], settings: Settings) -> None:
+    def __init__(self, shim: Library, backends: Collection[Backend], settings: Settings) -> None:
         self._shim = shim
-        self._kinds = kinds
+        self._backends = backends
         self._settings = settings
         self._process: Process | None = None
-        self._has_gpus = False
+        self._initialised = {backend for backend in backends if backend.is_on_host}
+        self._watches_host = bool(self._initialised)
         self._rank: tuple[int, str] | None = None  # with a PID, so that a forked child ignores it
         self._listener: Listener | None = None
         self._timeline: ProcessTimeline | None = None
@@ -65,9 +65,10 @@ class Recorder:
             self._listener = Listener(self._shim, *self._settings.listen, self._settings)
             self._listener.join(has_record=False)
         roles.on_rank_known(self._set_rank)
-        if "cuda" in self._kinds:
-            torch.cuda._lazy_call(self._add_gpus)  # type: ignore[no-untyped-call]
-        if "cpu" in self._kinds and self._own_process() is None:
+        for backend in self._backends:
+            if not backend.is_on_host:
+                backend.call_when_initialised(partial(self._add_gpus, backend))
+        if self._watches_host and self._own_process() is None:
             if roles.is_being_spawned():
                 roles.before_spawned_work(self._open)
             else:
@@ -77,18 +78,18 @@ class Recorder:
         """None in a forked child, which has inherited its parent's."""
         return self._process if self._process and self._process.pid == os.getpid() else None
 
-    def _add_gpus(self) -> None:
-        self._has_gpus = True
+    def _add_gpus(self, backend: Backend) -> None:
+        self._initialised.add(backend)
         self._open()
 
     def _set_rank(self, rank: int) -> None:
         self._rank = os.getpid(), str(rank)
         process = self._own_process()
-        if process.rank != str(rank) if process else "cpu" in self._kinds:
+        if process.rank != str(rank) if process else self._watches_host:
             self._open()
 
     def _open(self) -> None:
-        # Nothing may escape: torch would turn it into a failure to initialise CUDA.
+        # Nothing may escape: torch would turn it into a failure to initialise the GPU.
         try:
             self._write_record(self._devices())
             if self._listener:
@@ -105,7 +106,7 @@ class Recorder:
         except Exception as error:
             warn(f"{describe(error)} The job runs on without metrics.")
 
-    def _write_record(self, listed: dict[int, Device]) -> None:
+    def _write_record(self, listed: dict[Space, Device]) -> None:
         """A record that lists the GPUs, or has the right rank, replaces the one that did not."""
         if (process := self._own_process()) is None:
             process = describe_process(self._settings)
@@ -121,24 +122,26 @@ class Recorder:
         self._process, self._is_open = process, True
         if self._timeline:
             self._timeline.open(process)
-        if gpus := {number: device for number, device in listed.items() if number != CPU}:
+        gpus = {space.number: device for space, device in listed.items() if not device.is_on_host}
+        if gpus:
             self._reporter = self._reporter or Reporter(
                 self._shim, self._settings, self._copy_soon, self._context_bytes
             )
             self._reporter.start(process, gpus)
-            self._shim.start_sampling_cuda()
+            self._shim.start_sampling()
             if not self._poller:
                 with suppress(RuntimeError):  # a limit on threads
                     self._poller = Poller(self._shim, process, gpus, self._settings.record_dir)
         call_with_timeout(lambda: self._create_record(process, listed))
 
-    def _create_record(self, process: Process, listed: dict[int, Device]) -> None:
+    def _create_record(self, process: Process, listed: dict[Space, Device]) -> None:
         """On a thread of its own, which a slow disk may hold up long after the job has gone on."""
         with self._record_lock:
             if process is not self._process:
                 return
             cgroup = limiting_cgroup()
             head = encode_head(process, list(listed.values()))
+            numbers = [space.number for space in listed]
             beside = self._settings.record_dir / (process.process_uid + profile.SUFFIX)
             # Stacks show source paths. But an exporter that serves them may be another user.
             mode = 0o644 if self._settings.pprof else 0o600
@@ -148,11 +151,9 @@ class Recorder:
                 process.process_uid,
                 head,
                 fill=lambda descriptor: self._shim.publish_once(
-                    descriptor, len(head), list(listed), cgroup, *place
+                    descriptor, len(head), numbers, cgroup, *place
                 ),
-                keep=lambda descriptor: self._shim.start_publishing(
-                    descriptor, len(head), list(listed)
-                ),
+                keep=lambda descriptor: self._shim.start_publishing(descriptor, len(head), numbers),
             )
             if self._settings.report_dir and not self._copier:
                 self._copier = Copier(self._shim, path, self._settings.report_dir)
@@ -183,16 +184,14 @@ class Recorder:
     def _context_bytes(self, device: Device) -> int | None:
         return self._poller.context_bytes.get(device.name) if self._poller else None
 
-    def _devices(self) -> dict[int, Device]:
-        listed = {CPU: Device("cpu", "")} if "cpu" in self._kinds else {}
-        with_gpus = self._has_gpus and not torch.cuda._is_in_bad_fork()
-        if with_gpus and self._shim.read_snapshot(0)[0] == UNKNOWN:
-            warn_unwatched(counting.allocator_replaced_error())
-        elif with_gpus:
-            for index in range(torch._C._cuda_getDeviceCount()):
-                gpu = torch.cuda.get_device_properties(index)
-                listed[index] = Device(devices.name_of(index), f"GPU-{gpu.uuid}", gpu.total_memory)
-        return listed
+    def _devices(self) -> dict[Space, Device]:
+        listed = {}
+        for backend in list(self._initialised):
+            if backend.spaces[0].is_displaced():
+                warn_unwatched(displaced_error(backend.name))
+            else:
+                listed.update(backend.describe_spaces())
+        return dict(sorted(listed.items()))
 
     def _close_before_os_exit(self) -> None:
         """multiprocessing's forked children end in os._exit, and would lose their last figures."""

@@ -6,10 +6,10 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+from memwatch._backends.spaces import find_space, watched_backends
 from memwatch._errors import MemwatchError, describe, reraise_if_from_job, warn
 from memwatch._record.layout import Process
 from memwatch._record.timelines import SUFFIX
-from memwatch._runtime import counting, devices
 from memwatch._runtime.dynamo import breaks_the_graph, never_compiled
 from memwatch._runtime.identity import describe_process
 from memwatch._settings import Settings, current_settings
@@ -77,10 +77,9 @@ class timeline:
         if self._file is not None:
             raise MemwatchError(f"The timeline {self.path} is open already.")
         settings = current_settings(warn_of_problems=True)
-        for kind in devices.watched_kinds(settings):
-            counting.start(kind)
-        if devices.kind_of(devices.number_of(None)) == "cpu":  # a driver, but no GPU in view
-            counting.start("cpu")
+        for backend in watched_backends(settings):
+            backend.start()
+        find_space(None).backend.start()  # the CPU, where there is a driver but no GPU in view
         file = _File(self.path, describe_process(settings), settings)
         try:
             file.open()

@@ -1,9 +1,8 @@
 """Installs the hooks that make spans. They stay, and cost little while no span is wanted."""
 
+from memwatch._backends.spaces import BACKENDS
 from memwatch._runtime import counting, profiling
 from memwatch._shim.library import Library
-from memwatch._shim.sources import torch_has_cuda
-from memwatch._timeline.graphs import instrument_graphs
 from memwatch._timeline.modules import instrument_modules
 from memwatch._timeline.regions import instrument_regions
 
@@ -19,6 +18,6 @@ def instrument_spans() -> Library:
             instrument_modules(shim)
             profiling.update_landmarks()
             instrument_regions(shim)
-            if torch_has_cuda():
-                instrument_graphs(shim)
+            for backend in BACKENDS.values():
+                backend.instrument_spans(shim)
     return shim

@@ -66,13 +66,13 @@ def test_under_rocm_the_cpu_is_never_passed_off_as_the_gpu(python, records):
     )
     check = """
         import memwatch, pytest
-        from memwatch._pytest.measuring import device_numbers
+        from memwatch._pytest.measuring import counted_spaces
         kept = torch.empty(1 << 20, dtype=torch.uint8, device="cuda")
         snapshot = memwatch.snapshot()
         assert (snapshot.device, snapshot.allocated_bytes) == ("cuda:0", len(kept))
         assert snapshot.peak_allocated_bytes is None
         with pytest.raises(memwatch.MemwatchError, match="ROCm"):
-            device_numbers(None)
+            counted_spaces(None)
     """
     assert "ROCm" in warning_of(python.run_code(job("cuda", before=rocm, between=check)))
     assert not records.exists()

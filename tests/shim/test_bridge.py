@@ -8,15 +8,17 @@ import pytest
 import torch
 
 import memwatch
+from memwatch._backends.spaces import CPU
 from memwatch._builds.recipe import SOURCE_DIR
 from memwatch._record.statistics import SNAPSHOT_NAMES
-from memwatch._runtime import counting
 from memwatch._settings import Settings
 from memwatch._shim import interface, sources
-from memwatch._shim.library import CPU, load_library
+from memwatch._shim.library import load_library
 
 # The ways in which the package names the shim.
-THE_SHIM = re.compile(r"(self\._)?(shim|tracing)|counting\.(tracing|library\(\)|start\(.*\))")
+THE_SHIM = re.compile(
+    r"(self\._)?(shim|tracing)|counting\.(tracing|library\(\))|.*backend\.start\(\)"
+)
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +62,7 @@ def test_a_wrong_argument_raises(shim, arguments, error):
 
 
 def test_figures_are_a_tuple(shim):
-    figures = shim.read_snapshot(CPU)
+    figures = shim.read_snapshot(CPU.spaces[0].number)
     assert (type(figures), len(figures)) == (tuple, len(SNAPSHOT_NAMES))
 
 
@@ -84,8 +86,8 @@ def test_a_long_text_is_cut_between_characters(shim):
 
 @pytest.mark.job
 def test_a_struct_is_a_named_tuple():
-    shim = counting.start("cpu")
+    shim = CPU.start()
     shim.start_tracking()
     kept = torch.empty(100)
-    (block,) = shim.tracked_blocks(CPU)
+    (block,) = shim.tracked_blocks(CPU.spaces[0].number)
     assert (block.address, block.size_bytes) == (kept.data_ptr(), 400)

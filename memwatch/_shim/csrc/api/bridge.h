@@ -16,11 +16,11 @@
 #include "api/conversions.h"
 #include "base/python.h"
 
-#define MEMWATCH_EXPORT(name, function, gil)                                                 \
-  Export export_of_##name(#name,                                                             \
-                          [](PythonObject*, PythonObject* const* arguments, ssize_t count) { \
-                            return call_from_python(#name, function, gil, arguments, count); \
-                          })
+#define MEMWATCH_EXPORT(name, function, gil)                                    \
+  api::Export export_of_##name(                                                 \
+      #name, [](PythonObject*, PythonObject* const* arguments, ssize_t count) { \
+        return api::call_from_python(#name, function, gil, arguments, count);   \
+      })
 
 namespace memwatch::api {
 

@@ -1,50 +1,31 @@
 // What the library exports for memory tests and OOM reports.
 #include "api/bridge.h"
 #include "base/fields.h"
-#include "core/hooks.h"
 #include "core/ledger.h"
 #include "diagnostics/ages.h"
+#include "diagnostics/ooms.h"
 #include "diagnostics/peak_tracker.h"
 #include "record/profile_json.h"
-
-#ifdef MEMWATCH_CUDA
-#include "backends/cuda/allocator/call.h"
-#include "backends/cuda/allocator/counting/late_start.h"
-#include "backends/cuda/allocator/counting/sampler.h"
-#include "backends/cuda/gaps.h"
-#include "backends/cuda/shim.h"
-#include "diagnostics/ooms.h"
-#endif
 
 namespace memwatch::api {
 namespace {
 
-void settle_cpu_tracker() {
-  PeakTracker::with(ledger_of(kCpu), [](auto& tracker, auto&) { tracker.settle(); });
-}
-
 void start_tracking() {
-#ifdef MEMWATCH_CUDA
-  cuda::frees_are_checked = true;
-  cuda::late_start::need_trace();
-#endif
+  for_each_backend([](const Backend& backend) { backend.identify_blocks(/*are_observed=*/true); });
   for_each_ledger([](Ledger& ledger) { ledger.set_observer(std::make_unique<PeakTracker>()); });
-  hooks.before_cpu_allocation.set(settle_cpu_tracker);
   is_observed = true;
 }
 
 void stop_tracking() {
   is_observed = false;
-  hooks.before_cpu_allocation.set(nullptr);
   for_each_ledger([](Ledger& ledger) { ledger.set_observer(nullptr); });
 }
 
-// Takes cuBLAS workspaces out of the test's figures first. Call settle_trackers() before reading.
+// Takes libraries' workspaces out of the test's figures first. Call settle_trackers() before
+// reading.
 template <auto kAction>
 void update_trackers() {
-#ifdef MEMWATCH_CUDA
-  cuda::note_workspaces();
-#endif
+  for_each_backend([](const Backend& backend) { backend.note_workspaces(); });
   for_each_ledger([](Ledger& ledger) {
     PeakTracker::with(ledger, [](auto& tracker, auto&) { (tracker.*kAction)(); });
   });
@@ -66,22 +47,16 @@ std::vector<PeakTracker::Row> tracked_blocks(int device) {
 
 std::vector<ages::Row> read_ages(int device) { return ages::read(ledger_of(device)); }
 
-#ifdef MEMWATCH_CUDA
 Callback oom_reporter;
 
 // The reporter is called on a new thread, while the thread that ran out of memory waits.
 void set_oom_reporter(PythonObject* reporter) {
-  if (!oom_reporter.set(reporter)) return cuda::ooms::set_reporter(nullptr);
-  cuda::ooms::set_reporter([] { oom_reporter.call(); });
-  try {
-    cuda::sampler::start();
-  } catch (const std::exception&) {
-    // The report then lacks the memory fraction.
-  }
+  if (!oom_reporter.set(reporter)) return ooms::set_reporter(nullptr);
+  ooms::set_reporter([] { oom_reporter.call(); });
 }
 
 // An OOM's facts, with its figures and floors in Python's form and without the unknown ones.
-struct OomFacts : cuda::ooms::Facts {
+struct OomFacts : ooms::Facts {
   std::map<std::string, int64_t> figures{};
   std::vector<std::vector<int64_t>> floors{};
   Bytes profile{};  // with the views "now", "allocated" and "grown"
@@ -99,9 +74,9 @@ void add_known(const Statistics& statistics, std::map<std::string, int64_t>& kno
   }
 }
 
-OomFacts facts_of(const cuda::ooms::Oom& oom) {
+OomFacts facts_of(const ooms::Oom& oom) {
   const int device = oom.facts.device;
-  if (ledger_of(device).is_used()) cuda::note_workspaces();
+  if (ledger_of(device).is_used()) backend_of(device).note_workspaces();
   OomFacts facts{oom.facts};
   add_known(oom.facts.figures, facts.figures);
   add_known(oom.facts.details, facts.figures);
@@ -119,7 +94,7 @@ OomFacts facts_of(const cuda::ooms::Oom& oom) {
 // These three give nothing if they fail, since a report must never add to a job's trouble.
 template <bool kBeingReported>
 std::optional<OomFacts> take_oom() try {
-  if (const auto oom = cuda::ooms::take(kBeingReported)) return facts_of(*oom);
+  if (const auto oom = ooms::take(kBeingReported)) return facts_of(*oom);
   return std::nullopt;
 } catch (const std::exception&) {
   return std::nullopt;
@@ -127,17 +102,16 @@ std::optional<OomFacts> take_oom() try {
 
 // The GPU as it is now, for an OOM that another library has just had.
 std::optional<OomFacts> read_foreign_oom(int device) try {
-  return facts_of(cuda::ooms::read(device));
+  return facts_of(ooms::read(device));
 } catch (const std::exception&) {
   return std::nullopt;
 }
 
-std::vector<cuda::gaps::Row> read_gaps(int device) try {
-  return cuda::gaps::read(device);
+std::vector<Gap> read_gaps(int device) try {
+  return backend_of(device).gaps(device);
 } catch (const std::exception&) {
   return {};
 }
-#endif
 
 MEMWATCH_EXPORT(start_tracking, start_tracking, Gil::kReleased);
 MEMWATCH_EXPORT(stop_tracking, stop_tracking, Gil::kHeld);
@@ -147,14 +121,12 @@ MEMWATCH_EXPORT(tracked_peak, tracked_peak, Gil::kHeld);
 MEMWATCH_EXPORT(tracked_blocks, tracked_blocks<false>, Gil::kHeld);
 MEMWATCH_EXPORT(tracked_blocks_at_peak, tracked_blocks<true>, Gil::kHeld);
 MEMWATCH_EXPORT(read_ages, read_ages, Gil::kReleased);
-#ifdef MEMWATCH_CUDA
 MEMWATCH_EXPORT(set_oom_reporter, set_oom_reporter, Gil::kHeld);
-MEMWATCH_EXPORT(oom_is_waiting, cuda::ooms::is_waiting, Gil::kHeld);
+MEMWATCH_EXPORT(oom_is_waiting, ooms::is_waiting, Gil::kHeld);
 MEMWATCH_EXPORT(take_reported_oom, take_oom<true>, Gil::kHeld);
 MEMWATCH_EXPORT(take_unreported_oom, take_oom<false>, Gil::kHeld);
 MEMWATCH_EXPORT(read_foreign_oom, read_foreign_oom, Gil::kHeld);
 MEMWATCH_EXPORT(read_gaps, read_gaps, Gil::kReleased);
-#endif
 
 }  // namespace
 }  // namespace memwatch::api

@@ -5,16 +5,10 @@
 #include "allocator/profiling/codes.h"
 #include "allocator/profiling/kinds.h"
 #include "api/bridge.h"
-#include "api/readings.h"
 #include "core/profile.h"
 #include "record/libraries.h"
 #include "record/profile_json.h"
 #include "record/publisher.h"
-
-#ifdef MEMWATCH_CUDA
-#include "backends/cuda/allocator/counting/late_start.h"
-#include "backends/cuda/shim.h"
-#endif
 
 namespace memwatch::api {
 namespace {
@@ -64,9 +58,7 @@ void set_landmarks(PythonObject* call, PythonObject* inner_call, PythonObject* b
 void start_profiling(ProfileMode mode, bool shows_modules) {
   profile_mode = mode;
   profile::shows_modules = shows_modules;
-#ifdef MEMWATCH_CUDA
-  cuda::late_start::need_trace();
-#endif
+  for_each_backend([](const Backend& backend) { backend.identify_blocks(/*are_observed=*/false); });
   for_each_ledger([](Ledger& ledger) {
     if (ledger.is_used()) profile::began_late = true;
   });
@@ -85,9 +77,12 @@ void note_kind(const c10::TensorImpl* tensor) try {
   if (storage == nullptr) return;
   const c10::DataPtr& block = storage->_mutable_data_ptr_no_checks();
   const c10::Device device = block.device();
-  const bool is_counted = device.is_cpu() || (device.is_cuda() && device.index() >= 0);
-  if (block.get() == nullptr || !is_counted) return;
-  kSetKind(ledger_of(device.is_cpu() ? kCpu : device.index()), block.get(), kKind);
+  for_each_backend([&](const Backend& backend) {
+    if (block.get() == nullptr || backend.device_type != static_cast<int>(device.type())) return;
+    const int index = std::max<int>(device.index(), 0);
+    const int space = is_on_host(backend.first_space) ? backend.first_space : index;
+    kSetKind(ledger_of(space), block.get(), kKind);
+  });
 } catch (const std::bad_alloc&) {
   // The job must not fail for the sake of a kind.
 }
@@ -118,9 +113,7 @@ std::tuple<std::string_view, const char*> module_of(SiteId site) {
 
 // What a profile's file would hold.
 Bytes read_profile(int device, bool at_peak) {
-#ifdef MEMWATCH_CUDA
-  if (device != kCpu && ledger_of(device).is_used()) cuda::note_workspaces();
-#endif
+  if (ledger_of(device).is_used()) backend_of(device).note_workspaces();
   site_finder::settle_if_outside_a_model();
   const auto view = at_peak ? Composition::kSnapshotPeak : Composition::kNow;
   return {profile_json::encode({{device, at_peak ? "peak" : "now", profile::read(device, view)}},

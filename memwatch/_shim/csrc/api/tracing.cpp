@@ -5,12 +5,9 @@
 #include "core/profile.h"
 #include "timeline/autograd_spans.h"
 #include "timeline/nvtx.h"
+#include "timeline/span.h"
 #include "timeline/span_stack.h"
 #include "timeline/timeline.h"
-
-#ifdef MEMWATCH_CUDA
-#include "backends/cuda/timeline/timing.h"
-#endif
 
 namespace memwatch::api {
 namespace {
@@ -73,10 +70,8 @@ void mark(const Text& text) {
 
 // `seed` is random, and is the timeline's id. It waits for the disk, however long that takes.
 void start_timeline(uint64_t seed, const std::string& path, const Text& title, int64_t max_bytes,
-                    [[maybe_unused]] int gpu_depth) {
-#ifdef MEMWATCH_CUDA
-  cuda::timing::set_depth(gpu_depth);
-#endif
+                    int gpu_depth) {
+  device_clock.load()->set_depth(gpu_depth);
   hooks.levels_changed.set(show_levels);
   timeline::start(path.c_str(), title.cut_to(kMaxTitleBytes).c_str(), max_bytes, seed);
 }
@@ -87,24 +82,9 @@ void set_timeline_title(uint64_t seed, const Text& title) {
 
 // Returns whether the timeline has any event.
 bool stop_timeline(uint64_t seed) {
-#ifdef MEMWATCH_CUDA
-  cuda::timing::finish();
-#endif
+  device_clock.load()->finish();
   return timeline::stop(seed);
 }
-
-#ifdef MEMWATCH_CUDA
-spans::Place replay_begins(uint64_t graph) {
-  const spans::Place place = spans::enter(kGraphReplay, Phase::kGraph);
-  cuda::timing::replay_begins(graph);
-  return place;
-}
-
-void replay_ends(spans::Place place) {
-  cuda::timing::replay_ends();
-  spans::leave(place);
-}
-#endif
 
 MEMWATCH_EXPORT(follow_autograd, spans::follow_autograd, Gil::kHeld);
 MEMWATCH_EXPORT(start_nvtx, start_nvtx, Gil::kHeld);
@@ -121,12 +101,6 @@ MEMWATCH_EXPORT(mark, mark, Gil::kHeld);
 MEMWATCH_EXPORT(start_timeline, start_timeline, Gil::kReleased);
 MEMWATCH_EXPORT(set_timeline_title, set_timeline_title, Gil::kReleased);
 MEMWATCH_EXPORT(stop_timeline, stop_timeline, Gil::kReleased);
-#ifdef MEMWATCH_CUDA
-MEMWATCH_EXPORT(capture_has_begun, cuda::timing::capture_has_begun, Gil::kHeld);
-MEMWATCH_EXPORT(forget_graph, cuda::timing::forget_graph, Gil::kHeld);
-MEMWATCH_EXPORT(replay_begins, replay_begins, Gil::kHeld);
-MEMWATCH_EXPORT(replay_ends, replay_ends, Gil::kHeld);
-#endif
 
 }  // namespace
 }  // namespace memwatch::api

@@ -30,12 +30,10 @@ class Hook {
 };
 
 struct Hooks {
-  // Under the device's ledger lock.
-  Hook<int /*device*/, const Amounts&, int64_t /*peak allocated*/> levels_changed;
-  // The rest are called outside every allocator lock.
-  Hook<> before_cpu_allocation;
-  Hook<int /*device*/, size_t /*requested bytes*/, size_t /*free bytes*/> out_of_memory;
-  Hook<int /*device*/, int64_t /*bytes*/> pool_released;
+  // Under the space's ledger lock.
+  Hook<int /*space*/, const Amounts&, int64_t /*peak allocated*/> levels_changed;
+  // Outside every allocator lock.
+  Hook<int /*space*/, size_t /*requested bytes*/, size_t /*free bytes*/> out_of_memory;
 };
 inline Hooks hooks;
 

@@ -9,11 +9,11 @@ namespace memwatch {
 namespace {
 
 // Never destroyed, like all of the shim's state: tensors are freed until the process is gone.
-Ledger* const ledgers = new Ledger[1 + kMaxCudaDevices];
+Ledger* const ledgers = new Ledger[kMaxHostSpaces + kMaxDevices];
 
 }  // namespace
 
-Ledger& ledger_of(int device) noexcept { return ledgers[device - kCpu]; }
+Ledger& ledger_of(int space) noexcept { return ledgers[kMaxHostSpaces + space]; }
 
 void Extremes::widen_to(const Extremes& other) noexcept {
   peak.allocated = std::max(peak.allocated, other.peak.allocated);
@@ -326,9 +326,9 @@ inline void Ledger::change_levels(int64_t allocated, int64_t reserved, Charge ch
 
 [[gnu::noinline]] void Ledger::note_first_use() noexcept {
   is_used_ = true;
-  const int device = this - &ledger_of(0);
-  int highest = highest_used_device;
-  while (highest < device && !highest_used_device.compare_exchange_weak(highest, device)) continue;
+  const int space = this - &ledger_of(0);
+  int highest = highest_used_space;
+  while (highest < space && !highest_used_space.compare_exchange_weak(highest, space)) continue;
 }
 
 [[gnu::noinline]] void Ledger::announce() noexcept {

@@ -1,15 +1,15 @@
-// One ledger for each device, CPU or CUDA: its levels, their peaks, and its table of live blocks.
+// One ledger for each memory space: its levels, their peaks, and its table of live blocks.
 #pragma once
 
 #include <atomic>
 #include <cstdint>
 #include <memory>
 #include <mutex>
-#include <string>
 #include <vector>
 
 #include "base/fork.h"
 #include "base/locks.h"
+#include "core/backend.h"
 #include "core/blocks.h"
 #include "core/composition.h"
 #include "core/floors.h"
@@ -202,24 +202,25 @@ class alignas(64) Ledger {
   Floors floors_;
 };
 
-// Devices are numbered as CUDA numbers them, with -1 for the CPU.
-constexpr int kCpu = -1;
-constexpr int kMaxCudaDevices = 128;
-
-Ledger& ledger_of(int device) noexcept;
-inline std::atomic<int> highest_used_device{kCpu};
+Ledger& ledger_of(int space) noexcept;
+inline std::atomic<int> highest_used_space{-1};
 
 template <class Action>
 void for_each_ledger(Action action) {
-  for (int device = kCpu; device < kMaxCudaDevices; ++device) action(ledger_of(device));
+  for (int space = -kMaxHostSpaces; space < kMaxDevices; ++space) action(ledger_of(space));
 }
 
 // Quicker, since most ledgers are never used.
 template <class Action>
 void for_each_used_ledger(Action action) {
-  for (int device = kCpu; device <= highest_used_device; ++device) {
-    if (ledger_of(device).is_used()) action(ledger_of(device));
+  for (int space = -kMaxHostSpaces; space <= highest_used_space; ++space) {
+    if (ledger_of(space).is_used()) action(ledger_of(space));
   }
+}
+
+// All figures are unknown once the job has put in an allocator of its own.
+inline Figures if_trustworthy(int space, const Figures& figures) noexcept {
+  return backend_of(space).is_displaced() ? Figures() : figures;
 }
 
 // Published with the figures, since a job can change it as it runs.
@@ -227,9 +228,5 @@ inline std::atomic<bool> caching_is_off{false};
 
 // Whether the ledgers have observers. Every block is listed while they do.
 inline std::atomic<bool> is_observed{false};
-
-inline std::string device_name(int device) {
-  return device == kCpu ? "cpu" : "cuda:" + std::to_string(device);
-}
 
 }  // namespace memwatch

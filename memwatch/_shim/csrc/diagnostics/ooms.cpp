@@ -11,13 +11,12 @@
 #include <optional>
 
 #include "allocator/profiling/charging.h"
-#include "backends/cuda/torch/native.h"
 #include "base/python.h"
 #include "base/threads.h"
 #include "core/profile.h"
 #include "torch/autograd.h"
 
-namespace memwatch::cuda::ooms {
+namespace memwatch::ooms {
 namespace {
 
 using Clock = std::chrono::steady_clock;
@@ -122,7 +121,7 @@ Oom read(int device) {
       std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
   facts.thread = pthread_self();
   facts.step_ends = ledger.with_composition([](auto& sites) { return sites.step_ends(); });
-  facts.has_expandable_segments = has_expandable_segments();
+  facts.has_expandable_segments = backend_of(device).has_expandable_segments();
   ledger.read_all(facts.figures, facts.details, facts.floors);
   return oom;
 }
@@ -136,7 +135,7 @@ void note(int device, size_t requested_bytes, size_t free_bytes) try {
   facts.is_recorded = autograd::is_recording();
   facts.is_likely_retried = is_report_due() && is_for_a_convolutions_workspace();  // which is slow
   facts.site = oom.now.site = charging::site_of_last_request(facts.tensor_bytes);
-  facts.stream = reinterpret_cast<int64_t>(c10::cuda::getCurrentCUDAStream(device).stream());
+  facts.stream = backend_of(device).current_stream(device);
   Reporter reporter = nullptr;
   {
     std::lock_guard guard(state.lock);
@@ -162,4 +161,4 @@ std::optional<Oom> take(bool being_reported) noexcept {
   return std::exchange(being_reported ? state.reported : state.unreported, {});
 }
 
-}  // namespace memwatch::cuda::ooms
+}  // namespace memwatch::ooms

@@ -9,7 +9,7 @@
 #include "core/floors.h"
 #include "figures.h"
 
-namespace memwatch::cuda::ooms {
+namespace memwatch::ooms {
 
 struct Facts {
   int64_t device = 0;
@@ -51,4 +51,4 @@ bool is_waiting() noexcept;
 // The OOM that is being reported, or the latest that has not been.
 std::optional<Oom> take(bool being_reported) noexcept;
 
-}  // namespace memwatch::cuda::ooms
+}  // namespace memwatch::ooms

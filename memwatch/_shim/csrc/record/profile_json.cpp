@@ -164,7 +164,7 @@ std::string encode(const View& view, const Tables& tables) {
     }
   });
   std::string json =
-      "{\"device\":" + json_text(device_name(view.device)) + ",\"name\":" + json_text(view.name) +
+      "{\"device\":" + json_text(space_name(view.device)) + ",\"name\":" + json_text(view.name) +
       ",\"unix_ns\":" + std::to_string(moment.unix_ns) +
       ",\"allocations\":" + std::to_string(moment.allocations) +
       ",\"step\":" + std::to_string(moment.step) +

@@ -22,7 +22,7 @@ struct Counters {
   std::array<uint64_t, kCounterNames.size()> ids{};
   std::array<int64_t, kCounterNames.size()> values{-1, -1, -1, -1};
 };
-Counters counters[1 + kMaxCudaDevices];
+Counters counters[kMaxHostSpaces + kMaxDevices];
 
 nvtxEventAttributes_t attributes_of(const char* text, Phase phase) noexcept {
   nvtxEventAttributes_t attributes{};
@@ -36,7 +36,7 @@ nvtxEventAttributes_t attributes_of(const char* text, Phase phase) noexcept {
 
 uint64_t register_counter(int device, const char* name) noexcept {
   char text[64];
-  std::snprintf(text, sizeof text, "%s %s bytes", device_name(device).c_str(), name);
+  std::snprintf(text, sizeof text, "%s %s bytes", space_name(device).c_str(), name);
   nvtxCounterAttr_t attributes{};
   attributes.structSize = sizeof attributes;
   attributes.schemaId = NVTX_PAYLOAD_ENTRY_TYPE_INT64;
@@ -76,7 +76,7 @@ void mark(const char* text) noexcept {
 }
 
 void sample(int device, const Amounts& amounts, int64_t peak_bytes) noexcept {
-  Counters& own = counters[device - kCpu];
+  Counters& own = counters[kMaxHostSpaces + device];
   const std::array values{amounts.allocated, amounts.reserved, peak_bytes, amounts.graph_pools};
   for (size_t i = 0; i < values.size(); ++i) {
     if (!own.is_registered) own.ids[i] = register_counter(device, kCounterNames[i]);

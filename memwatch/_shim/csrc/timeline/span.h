@@ -1,20 +1,35 @@
 // One open span, as the timeline, NVTX and the GPU's clock each know it.
 #pragma once
 
+#include <memory>
+
 #include "core/events.h"
 #include "timeline/nvtx.h"
 
-#ifdef MEMWATCH_CUDA
-#include "backends/cuda/timeline/timing.h"
-#endif
-
 namespace memwatch {
 
-#ifdef MEMWATCH_CUDA
-using cuda::timing::OneInstant;
-#else
-struct OneInstant {};
-#endif
+// Times spans on an accelerator. The default times nothing.
+struct DeviceClock {
+  // How many levels of modules are timed. With 0, nothing is.
+  virtual void set_depth(int /*depth*/) const {}
+  // Gives what end() takes, or null for a span that is not timed.
+  virtual std::shared_ptr<void> begin(events::Track, Label, Phase, int /*depth*/) const noexcept {
+    return nullptr;
+  }
+  virtual void end(const void* /*stamp*/) const noexcept {}
+  virtual void set_one_instant(bool /*is_open*/) const noexcept {}
+  // Reads what is left, and waits a little for a device that has not got that far.
+  virtual void finish() const noexcept {}
+};
+inline const DeviceClock no_device_clock{};
+inline std::atomic<const DeviceClock*> device_clock{&no_device_clock};
+
+// For a stretch in which this thread launches nothing, so that its starts and ends share one time.
+struct OneInstant {
+  OneInstant() noexcept { device_clock.load()->set_one_instant(true); }
+  OneInstant(const OneInstant&) = delete;
+  ~OneInstant() { device_clock.load()->set_one_instant(false); }
+};
 
 class Span {
  public:
@@ -22,8 +37,7 @@ class Span {
 
   // `depth` counts the modules round it and itself. Without `ends_in_order`, another thread may end
   // it, or this one out of turn.
-  Span(events::Track track, Label label, Phase phase, [[maybe_unused]] int depth,
-       bool ends_in_order) noexcept
+  Span(events::Track track, Label label, Phase phase, int depth, bool ends_in_order) noexcept
       : track_(track) {
     if (nvtx::is_on.load(std::memory_order_relaxed)) {
       nvtx_ = ends_in_order ? kPushed : kBegun;
@@ -35,15 +49,11 @@ class Span {
     }
     if (!events::is_on.load(std::memory_order_relaxed)) return;
     is_queued_ = events::add_begin(track, label, phase);
-#ifdef MEMWATCH_CUDA
-    if (phase != Phase::kGraph) stamp_ = cuda::timing::begin(track, label, phase, depth);
-#endif
+    if (phase != Phase::kGraph) stamp_ = device_clock.load()->begin(track, label, phase, depth);
   }
 
   void end() noexcept {
-#ifdef MEMWATCH_CUDA
-    if (stamp_) cuda::timing::end(stamp_);
-#endif
+    if (stamp_) device_clock.load()->end(stamp_.get());
     if (is_queued_ && events::is_on) events::add_end(track_);
     if (nvtx_ == kPushed) nvtx::pop();
     if (nvtx_ == kBegun) nvtx::end(range_);
@@ -54,9 +64,7 @@ class Span {
   bool is_queued_ = false;
   enum : uint8_t { kAbsent, kPushed, kBegun } nvtx_ = kAbsent;
   uint64_t range_ = 0;
-#ifdef MEMWATCH_CUDA
-  cuda::timing::Stamp stamp_;
-#endif
+  std::shared_ptr<void> stamp_;
 };
 
 }  // namespace memwatch

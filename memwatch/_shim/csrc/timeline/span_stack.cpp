@@ -254,7 +254,7 @@ bool begin_node(const void* node, int pass, uint64_t forward_thread,
   std::lock_guard guard(thread.lock);
   thread.note_new_nodes();
   if (has_number) calls.find(node_table.find(forward_thread, sequence_number).call, thread.chain);
-  [[maybe_unused]] const OneInstant instant{};
+  const OneInstant instant;
   auto& frames = thread.frames;
   // A node may run a backward pass of its own, whose spans go within that node's.
   const size_t floor = thread.nodes.empty() ? 0 : thread.nodes.back().frames_below;
@@ -290,7 +290,7 @@ void end_node(const void* node) noexcept {
 }
 
 void end_pass(int pass) noexcept try {
-  [[maybe_unused]] const OneInstant instant{};
+  const OneInstant instant;
   std::lock_guard guard(registry->mutex);
   for (const auto& thread : registry->threads) {
     std::lock_guard own_guard(thread->lock);

@@ -21,7 +21,7 @@ constexpr int64_t kRoomForAnEnd = 48;
 constexpr int64_t kRoomForAPeak = 16 << 10;
 constexpr size_t kFlushBytes = 1 << 17;  // small enough to stay in the CPU's cache
 
-// From the top: notes, scopes, threads, GPU times, then the counters with the CPU's last.
+// From the top: notes, scopes, threads, GPU times, then the counters with the host's last.
 int rank_of(Track track, int device) {
   if (track.kind == Track::kGpu) return 1000 + device;
   return track.kind == Track::kScopes ? 1 : 2 + track.kind;
@@ -37,7 +37,7 @@ std::string name_of(Track track, int device) {
     case Track::kScopes:
       return "scopes";
     case Track::kGpu:
-      return device_name(device) + " time";
+      return space_name(device) + " time";
     default:
       return "thread " + std::to_string(track.number + 1);
   }
@@ -102,7 +102,7 @@ void TimelineFile::add(const events::Batch& batch) {
       case Event::kOom:
         const bool is_oom = event.kind == Event::kOom;
         add_note(is_oom ? "out of memory" : "graph pool released", "memwatch", time_ns,
-                 {{"device", 0, device_name(event.device)},
+                 {{"device", 0, space_name(event.device)},
                   {is_oom ? "requested_bytes" : "released_bytes", event.amounts.allocated}});
     }
     if (out_.bytes().size() > kFlushBytes) flush();
@@ -117,11 +117,12 @@ void TimelineFile::add(const events::Batch& batch) {
 void TimelineFile::add_levels(const Event& event, int64_t time_ns) {
   const auto [found, is_new] = devices_.try_emplace(event.device);
   Device& device = found->second;
-  // The CPU has no pools.
-  const size_t counters = kCounters.size() - (event.device == kCpu);
+  // The host has no graph pools.
+  const size_t counters = is_on_host(event.device) ? kCounters.size() - 1 : kCounters.size();
   if (is_new) {
-    device.name = device_name(event.device);
-    const int rank = 2000 + 4 * (event.device == kCpu ? kMaxCudaDevices : event.device);
+    device.name = space_name(event.device);
+    const int rank =
+        2000 + 4 * (is_on_host(event.device) ? kMaxDevices - event.device : event.device);
     for (size_t i = 0; i < counters; ++i) {
       device.counters[i] =
           out_.add_counter(device.name + kCounters[i], rank + i, device.name, true);
@@ -133,7 +134,7 @@ void TimelineFile::add_levels(const Event& event, int64_t time_ns) {
       widen(lane->open.back(), event.device, device.values[kAllocated], allocated);
     }
   }
-  if (event.device != kCpu || devices_.size() == 1) busiest_device_ = event.device;
+  if (!is_on_host(event.device) || devices_.size() == 1) busiest_device_ = event.device;
   if (allocated > device.values[kPeak]) device.peak_time_ns = time_ns;
   const std::array values{allocated, reserved, std::max(allocated, device.values[kPeak]),
                           graph_pools};
@@ -181,12 +182,13 @@ void TimelineFile::add_end(const Event& event, int64_t time_ns) {
 // The GPU with the highest increase gets the plain names, and other devices a suffix.
 void TimelineFile::describe_uses(Uses& uses) {
   if (devices_.empty()) return;
-  if (std::all_of(uses.begin(), uses.end(), [](const Use& use) { return use.device == kCpu; })) {
+  if (std::all_of(uses.begin(), uses.end(),
+                  [](const Use& use) { return is_on_host(use.device); })) {
     widen(uses, busiest_device_, devices_[busiest_device_].values[kAllocated], 0);
   }
   std::sort(uses.begin(), uses.end(), [](const Use& a, const Use& b) {
-    return std::pair(a.device != kCpu, a.peak - a.at_entry) >
-           std::pair(b.device != kCpu, b.peak - b.at_entry);
+    return std::pair(!is_on_host(a.device), a.peak - a.at_entry) >
+           std::pair(!is_on_host(b.device), b.peak - b.at_entry);
   });
   argument_names_.clear();
   argument_names_.reserve(3 * uses.size());

@@ -4,23 +4,12 @@
 #include <vector>
 
 #include "backends/cuda/torch/native.h"
-#include "base/fields.h"
 #include "core/ledger.h"
 
 namespace memwatch::cuda::gaps {
 
-struct Row {
-  int64_t free_bytes;
-  int64_t stream;
-  int64_t is_large, is_expandable;
-  int64_t used_bytes;
-  int64_t site;  // of its largest block in use
-
-  MEMWATCH_FIELDS(free_bytes, stream, is_large, is_expandable, used_bytes, site)
-};
-
-inline std::vector<Row> read(int device) {
-  std::vector<Row> rows;
+inline std::vector<Gap> read(int device) {
+  std::vector<Gap> rows;
   for (const caching::SegmentInfo& segment : native_segments()) {
     const int64_t free_bytes = segment.total_size - segment.allocated_size;
     if (segment.device != device || segment.owner_private_pool_id != kNoPool || free_bytes == 0)

@@ -48,7 +48,7 @@ void make_native_cache() {
 }
 
 bool native_holds_memory() {
-  for (int device = 0; device < kMaxCudaDevices; ++device) {
+  for (int device = 0; device < kMaxDevices; ++device) {
     if (ledger_of(device).read(kLifetimeWindow).peak_reserved_bytes > 0) return true;
   }
   return false;

@@ -17,6 +17,17 @@
 namespace memwatch::cuda::timing {
 namespace {
 
+// A span whose start has been recorded.
+struct Stamp {
+  DeviceIndex device = -1;
+  cudaStream_t stream = nullptr;
+  events::Track track{};
+  Phase phase = Phase::kNone;
+  cudaEvent_t end_event = nullptr;
+  std::shared_ptr<Graph> graph;  // if it began in a capture
+  size_t place = 0;
+};
+
 constexpr std::chrono::milliseconds kReadEvery(50);
 constexpr std::chrono::seconds kLongestFinish(2);
 constexpr int kMaxEvents = 1 << 15;
@@ -213,12 +224,15 @@ thread_local Launch launch;
 
 }  // namespace
 
-void set_depth(int depth) { shared->max_depth = depth; }
+void EventClock::set_depth(int depth) const { shared->max_depth = depth; }
 
-OneInstant::OneInstant() noexcept { instant.is_open = true; }
-OneInstant::~OneInstant() { instant = {}; }
+void EventClock::set_one_instant(bool is_open) const noexcept {
+  if (!is_open) instant = {};
+  instant.is_open = is_open;
+}
 
-Stamp begin(events::Track track, Label label, Phase phase, int depth) noexcept try {
+std::shared_ptr<void> EventClock::begin(events::Track track, Label label, Phase phase,
+                                        int depth) const noexcept try {
   if (depth > shared->max_depth.load(std::memory_order_relaxed) || !is_timing()) return {};
   // A model need not be on the current device. Autograd does set it.
   const bool follows_tensors = phase != Phase::kBackward && device_last_allocated_on >= 0;
@@ -226,7 +240,9 @@ Stamp begin(events::Track track, Label label, Phase phase, int depth) noexcept t
       follows_tensors ? device_last_allocated_on : c10::cuda::current_device();
   if (!ledger_of(device).is_used()) return {};  // an event would open a context
   const OnDevice on_device(device);
-  Stamp stamp{device, c10::cuda::getCurrentCUDAStream(device), track, phase, nullptr, nullptr, 0};
+  const auto timed = std::make_shared<Stamp>();
+  Stamp& stamp = *timed;
+  stamp = {device, c10::cuda::getCurrentCUDAStream(device), track, phase, nullptr, nullptr, 0};
   const Edge edge{true, label, phase, events::now_ns()};
   if (instant.has_event_for(stamp)) {
     need_reader();
@@ -234,25 +250,26 @@ Stamp begin(events::Track track, Label label, Phase phase, int depth) noexcept t
   }
   if (stamp.end_event != nullptr) {
     hand_over({device, stamp.stream, track, edge, nullptr});
-    return stamp;
+    return timed;
   }
   if (const uint64_t capture = capture_on(stamp.stream)) {
     stamp.graph = graph_of(capture);
     if (!stamp.graph || stamp.graph->stream != stamp.stream) return {};
     const ptrdiff_t place = stamp.graph->begin(label, phase);
     stamp.place = place;
-    return place < 0 ? Stamp() : stamp;
+    return place < 0 ? nullptr : timed;
   }
   const auto [first, second] = record_start(device, stamp.stream);
   if (first == nullptr) return {};
   stamp.end_event = second;
   hand_over({device, stamp.stream, track, edge, first});
-  return stamp;
+  return timed;
 } catch (const std::exception&) {
   return {};
 }
 
-void end(const Stamp& stamp) noexcept try {
+void EventClock::end(const void* timed) const noexcept try {
+  const Stamp& stamp = *static_cast<const Stamp*>(timed);
   // A stream that the job has left may be gone. Autograd keeps its own until the pass has ended.
   // A span that has moved on to another GPU has been timing the wrong one.
   const bool has_moved = device_last_allocated_on >= 0 && device_last_allocated_on != stamp.device;
@@ -337,7 +354,7 @@ void replay_ends() noexcept try {
 } catch (const std::exception&) {
 }
 
-void finish() noexcept {
+void EventClock::finish() const noexcept {
   const auto has_reader = [] {
     std::lock_guard guard(shared->lock);
     return shared->has_reader;

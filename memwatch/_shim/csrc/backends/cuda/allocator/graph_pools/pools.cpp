@@ -9,12 +9,12 @@
 #include <set>
 #include <vector>
 
+#include "api/hooks.h"
 #include "backends/cuda/allocator/captures.h"
 #include "backends/cuda/allocator/graph_pools/expandable.h"
 #include "backends/cuda/allocator/graph_pools/retention.h"
 #include "base/threads.h"
 #include "base/warning.h"
-#include "core/hooks.h"
 
 namespace memwatch::cuda::pools {
 namespace {
@@ -148,7 +148,7 @@ bool release(const PoolKey& key) {
   };
   const int64_t before = released();
   empty_cache(key.second);
-  if (const int64_t bytes = released() - before) hooks.pool_released(key.first, bytes);
+  if (const int64_t bytes = released() - before) show_pool_release(key.first, bytes);
   return true;
 }
 

@@ -26,7 +26,7 @@ struct Limit {
 
 struct State {
   Mutex<LockRank::kMemoryFraction> mutex;  // torch's own fraction has no lock
-  Limit limits[kMaxCudaDevices];
+  Limit limits[kMaxDevices];
   std::vector<caching::OutOfMemoryObserver> observers;
 };
 State& state = *new State;

@@ -1,17 +1,21 @@
-#include "backends/cpu/cpu.h"
-
+// Counts what torch's CPU allocator hands out.
 #include <c10/core/CPUAllocator.h>
 
 #include <stdexcept>
 #include <vector>
 
 #include "allocator/profiling/charging.h"
+#include "api/bridge.h"
 #include "core/hooks.h"
 #include "core/ledger.h"
+#include "diagnostics/peak_tracker.h"
 #include "torch/vtable.h"
 
 namespace memwatch::cpu {
 namespace {
+
+constexpr int kCpu = -1;  // as in memwatch/_backends/cpu.py
+constexpr Backend kBackend("cpu", kCpu, static_cast<int>(c10::kCPU));
 
 using AllocateFn = c10::DataPtr (*)(c10::Allocator*, size_t);
 AllocateFn torch_allocate = nullptr;
@@ -24,8 +28,12 @@ void counted_free(void* block) {
   torch_free(block);
 }
 
+[[gnu::noinline]] void settle_tracker() {
+  PeakTracker::with(ledger_of(kCpu), [](auto& tracker, auto&) { tracker.settle(); });
+}
+
 c10::DataPtr counted_allocate(c10::Allocator* allocator, size_t bytes) try {
-  hooks.before_cpu_allocation();
+  if (is_observed.load(std::memory_order_relaxed)) settle_tracker();
   Charge charge;
   if (bool is_new_site; charging::is_needed()) {
     const site_finder::Request request{static_cast<int64_t>(bytes), __builtin_return_address(0)};
@@ -43,8 +51,8 @@ c10::DataPtr counted_allocate(c10::Allocator* allocator, size_t bytes) try {
 
 c10::DeleterFnPtr counted_raw_deleter(const c10::Allocator*) { return counted_free; }
 
-}  // namespace
-
+// Safe to repeat. Throws, with a message for the user, if it cannot count.
+//
 // The default allocator is wrapped where it stands, by giving it a copy of its virtual table with
 // two entries changed. SetCPUAllocator would miss every storage made from Python, deepcopy's among
 // them, because those name the default allocator itself.
@@ -55,6 +63,7 @@ void start_counting() {
         "Another library has replaced torch's CPU allocator. Remove it to count CPU memory.");
   }
   if (torch_allocate != nullptr) return;
+  add_backend(kBackend);
 
   void* const* const original = vtable::of(*allocator);
   auto& copy = *new std::vector<void*>(original - vtable::kPrefixSlots,
@@ -69,4 +78,7 @@ void start_counting() {
   __atomic_store_n(reinterpret_cast<void***>(allocator), table, __ATOMIC_RELEASE);
 }
 
+MEMWATCH_EXPORT(count_cpu, start_counting, api::Gil::kHeld);
+
+}  // namespace
 }  // namespace memwatch::cpu

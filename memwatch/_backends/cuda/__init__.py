@@ -1,0 +1,1 @@
+"""torch's native CUDA allocator. The C++ is in csrc/backends/cuda/."""
