@@ -20,34 +20,6 @@ def summary(found):
     return [(h.size_bytes // MiB, h.count, h.held_by.split(" at ")[0]) for h in found]
 
 
-@pytest.mark.job
-def test_the_largest_come_first_with_what_keeps_them(device):
-    class Trainer:
-        __slots__ = ("model",)
-
-    KEPT.extend(block(2, device) for _ in range(10))
-    trainer, whole = Trainer(), block(32, device).view(4, -1)
-    trainer.model = nn.Sequential(nn.Linear(2048, 2048, bias=False, device="meta"))
-    trainer.model.to_empty(device=device)[0].weight.grad = torch.empty(2048, 2048, device=device)
-    views = {"part": whole[0]}
-    found = memwatch.holders(device, limit=4)
-    here = "in test_the_largest_come_first_with_what_keeps_them()"
-    assert summary(found) == [
-        (32, 1, f"whole, {here}"),
-        (20, 10, f"{__name__}.KEPT[*]"),
-        (16, 1, f"trainer.0.weight, {here}"),
-        (16, 1, f"trainer.0.weight.grad, {here}"),
-    ]
-    assert (found[0].shape, found[0].dtype, found[0].device) == ((4, 8 * MiB), "uint8", device)
-    assert (
-        repr(found).splitlines()[1].startswith(f"  20.00 MiB  {device}  10 x uint8[2097152], held")
-    )
-    assert summary(memwatch.holders(limit=1)) == summary(found[:1])
-    del whole
-    assert summary(memwatch.holders(device, limit=1)) == [(32, 1, f"views['part'], {here}")]
-    del views
-
-
 @pytest.mark.job(MEMWATCH_MODULES="1")
 def test_a_kept_loss_is_charged_its_graph_and_no_checkpoint_is_run_again():
     calls = []

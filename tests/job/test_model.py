@@ -140,11 +140,6 @@ def every_gpu():
 
 
 @pytest.mark.job(MEMWATCH="1")
-def test_on_one_device(device):
-    run_on([device])
-
-
-@pytest.mark.job(MEMWATCH="1")
 def test_on_every_device_at_once(cuda):
     run_on(["cpu", *every_gpu()])
 

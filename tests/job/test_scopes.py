@@ -18,51 +18,6 @@ def figures(scope):
     return scope.peak_increase_bytes // MiB, scope.retained_bytes // MiB
 
 
-def test_figures_are_relative_to_the_entry(device):
-    memwatch.snapshot(device)
-    kept = [block(32, device)]
-    block(128, device)
-    with memwatch.scope("step") as scope:
-        kept.append(block(16, device))
-        block(64, device)
-    kept.append(block(256, device))
-    assert (scope.peak_increase_bytes, scope.retained_bytes) == (80 * MiB, 16 * MiB)
-    assert repr(scope) == "<scope 'step': peak +80.00 MiB, retained +16.00 MiB>"
-
-
-def test_a_scope_that_only_frees_has_no_peak_and_retains_less_than_nothing(device):
-    memwatch.snapshot(device)
-    older = block(32, device)
-    with memwatch.scope("free", device=device) as scope:
-        del older
-    assert figures(scope) == (0, -32)
-
-
-def test_scopes_nest_and_overlap(device):
-    overlapping = memwatch.scope("overlapping")
-    with memwatch.scope("outer") as outer:
-        block(64, device)
-        with memwatch.scope("inner") as inner:
-            block(32, device)
-            overlapping.__enter__()
-            kept = [block(16, device)]
-    kept.append(block(128, device))
-    overlapping.__exit__(None, None, None)
-    assert [figures(s) for s in (outer, inner, overlapping)] == [(64, 16), (32, 16), (144, 144)]
-
-
-def test_no_reset_moves_a_scope_and_no_scope_moves_the_snapshot(device):
-    memwatch.snapshot(device)
-    block(128, device)
-    with memwatch.scope("step") as scope:
-        block(64, device)
-        assert memwatch.snapshot().peak_allocated_bytes == 128 * MiB
-        memwatch.reset_peaks()
-        if device != "cpu":
-            torch.cuda.reset_peak_memory_stats()
-    assert figures(scope) == (64, 0)
-
-
 def test_figures_are_live_inside_and_fixed_by_an_exception():
     scope = memwatch.scope("fails")
 

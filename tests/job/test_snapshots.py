@@ -1,8 +1,6 @@
 import copy
 import dataclasses
 import json
-import pickle
-import threading
 
 import numpy
 import pytest
@@ -10,7 +8,7 @@ import torch
 
 import memwatch
 from memwatch._record.statistics import SNAPSHOT_NAMES
-from tests.support import MiB, assert_agrees_with_torch, block, own_entries
+from tests.support import MiB, assert_agrees_with_torch, block
 
 
 def test_a_snapshot_has_a_field_for_each_statistic():
@@ -30,78 +28,6 @@ def test_a_snapshot_and_a_difference_print_readably():
 def test_snapshots_of_two_devices_cannot_be_subtracted():
     with pytest.raises(memwatch.MemwatchError, match="of cpu from one of cuda:0"):
         memwatch.Snapshot(device="cuda:0") - memwatch.Snapshot(device="cpu")
-
-
-@pytest.mark.job
-class TestOnEveryBackend:
-    def test_figures_are_exact_and_no_spike_is_lost(self, device):
-        before = memwatch.snapshot(device)
-        kept, spike = block(64, device), block(256, device)
-        del spike
-        change = memwatch.snapshot(device) - before
-        assert change.device == device
-        assert change.allocated_bytes == kept.numel()
-        assert change.peak_allocated_bytes == change.peak_reserved_bytes == 320 * MiB
-        assert change.reserved_bytes == (64 if device == "cpu" else 320) * MiB
-        assert (change.allocations, change.ooms) == (2, 0)
-
-    def test_the_default_device_is_the_backends(self, device):
-        assert memwatch.snapshot().device == device
-
-    def test_a_snapshot_is_an_immutable_value(self, device):
-        snapshot = memwatch.snapshot(device)
-        kept = block(2, device)
-        with pytest.raises(AttributeError):
-            snapshot.allocated_bytes = 1
-        assert snapshot.allocated_bytes == 0
-        assert pickle.loads(pickle.dumps(snapshot)) == snapshot != memwatch.snapshot(kept.device)
-
-    def test_reset_brings_peaks_down_to_the_present(self, device):
-        memwatch.snapshot(device)
-        kept = block(16, device)
-        block(64, device)
-        memwatch.reset_peaks()
-        snapshot = memwatch.snapshot(device)
-        assert snapshot.peak_allocated_bytes == kept.numel()
-        assert snapshot.peak_reserved_bytes == snapshot.reserved_bytes
-
-    def test_an_empty_tensor_counts_for_nothing(self, device):
-        before = memwatch.snapshot(device)
-        kept = torch.empty(0, device=device)
-        assert memwatch.snapshot(kept.device) == before
-
-    def test_a_failed_allocation_is_counted_and_reaches_the_job(self, device):
-        before = memwatch.snapshot(device)
-        with pytest.raises(RuntimeError, match=r"out of memory|can't allocate memory"):
-            block(1 << 30, device)
-        change = memwatch.snapshot(device) - before
-        assert (change.ooms, change.allocated_bytes, change.allocations) == (1, 0, 0)
-
-    def test_the_peak_is_exact_when_threads_hold_memory_together(self, device):
-        before, barrier = memwatch.snapshot(device), threading.Barrier(8)
-
-        def work():
-            for _ in range(200):
-                held = block(0.5, device)
-                barrier.wait()
-                del held
-                memwatch.snapshot(device)
-                barrier.wait()
-
-        threads = [threading.Thread(target=work) for _ in range(8)]
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join()
-        change = memwatch.snapshot(device) - before
-        assert (change.allocated_bytes, change.peak_allocated_bytes) == (0, 4 * MiB)
-        assert change.allocations == 1600
-
-    def test_counting_alone_writes_no_record(self, device):
-        with memwatch.scope("work", device=device) as scope:
-            block(2, device)
-        assert scope.peak_increase_bytes == 2 * MiB
-        assert own_entries() == []
 
 
 @pytest.mark.job

@@ -13,7 +13,7 @@ from memwatch._shim import sources, toolchain
 
 ROOT = recipe.SOURCE_DIR
 # A folder may include itself and those on earlier lines.
-LAYERS = ["base", "core", "torch", "allocator", "record timeline diagnostics", "api"]
+LAYERS = ["base", "core", "torch", "allocator", "record timeline diagnostics", "api", "backends"]
 LEVELS = {name: level for level, line in enumerate(LAYERS) for name in line.split()}
 FILES = sorted(path.relative_to(ROOT) for path in ROOT.rglob("*.*"))
 INCLUDES = [
@@ -43,8 +43,8 @@ def test_no_files_or_folders_include_each_other(part_of):
     sorter.prepare()  # which raises, and names the cycle
 
 
-def test_only_one_folder_asks_for_torchs_version():
-    asking = {file.parts[0] for file in FILES if "MEMWATCH_TORCH" in (ROOT / file).read_text()}
+def test_only_the_folders_named_torch_ask_for_torchs_version():
+    asking = {file.parent.name for file in FILES if "MEMWATCH_TORCH" in (ROOT / file).read_text()}
     assert asking == {"torch"}
 
 

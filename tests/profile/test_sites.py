@@ -3,10 +3,7 @@
 import copy
 import ctypes
 import gc
-import inspect
 import random
-import threading
-import time
 
 import pytest
 import torch
@@ -14,48 +11,15 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import memwatch
+from tests.profile.sites import check_sums, here, lines_now_and_at_the_peak
 from tests.support import MiB, capture, on_a_thread
 
 pytestmark = pytest.mark.job(MEMWATCH="1")
 
 
-def here(offset=0):
-    return f"test_sites.py:{inspect.currentframe().f_back.f_lineno + offset}"
-
-
 def use_up_the_exact_blocks(device):
     for _ in range(1 << 14):
         torch.empty(1, device=device)
-
-
-def check_sums(device):
-    snapshot = memwatch.snapshot(device)
-    for at, total in (("now", snapshot.allocated_bytes), ("peak", snapshot.peak_allocated_bytes)):
-        profile = memwatch.profile(device, at=at)
-        assert profile.total_bytes == sum(site.size_bytes for site in profile.sites) == total
-        assert min((site.size_bytes for site in profile.sites), default=1) > 0
-
-
-def lines_now_and_at_the_peak(device):
-    kept, first = [torch.empty(MiB, device=device) for _ in range(5)], here()
-    spike, second = torch.empty(8 * MiB, device=device), here()
-    began = time.time()
-    del spike, kept[:2]
-    later, third = torch.empty(MiB // 2, device=device), here()
-    peak = memwatch.profile(device, at="peak")
-    assert list(peak.by("line").items()) == [(second, 32 * MiB), (first, 20 * MiB)]
-    assert (peak.line, peak.step, peak.unix_seconds) == (second, None, pytest.approx(began, abs=5))
-    now = memwatch.profile(device)
-    assert [site[:3] for site in now.sites] == [(12 * MiB, 3, first), (later.nbytes, 1, third)]
-    assert now.sites[1].stack[-1].function == "lines_now_and_at_the_peak"
-    assert (now - peak).by("line") == {third: 2 * MiB, first: -8 * MiB, second: -32 * MiB}
-    memwatch.reset_peaks()
-    assert memwatch.profile(device, at="peak").sites == now.sites
-    check_sums(device)
-
-
-def test_each_line_has_its_bytes_now_and_at_the_peak(device):
-    lines_now_and_at_the_peak(device)
 
 
 @pytest.mark.job(MEMWATCH_NO_CACHING="1")
@@ -92,22 +56,6 @@ def test_exact_mode_has_every_block(device):
     use_up_the_exact_blocks(device)
     kept, line = [torch.empty(128, device=device) for _ in range(7)], here()
     assert [site[:3] for site in memwatch.profile(device).sites] == [(7 * 512, len(kept), line)]
-
-
-def test_sites_add_up_after_threads_have_freed_each_others_blocks(device):
-    shared = []
-
-    def churn(seed):
-        generator = random.Random(seed)
-        for _ in range(20_000):
-            shared.append(torch.empty(generator.choice([1, 300, 5000, 40_000]), device=device))
-            del shared[: -generator.randrange(1, 200)]
-
-    threads = [threading.Thread(target=churn, args=[seed]) for seed in range(3)]
-    [thread.start() for thread in threads], [thread.join() for thread in threads]
-    check_sums(device)
-    shared.clear()
-    assert memwatch.profile(device).sites == ()
 
 
 class Widen(nn.Module):

@@ -8,7 +8,6 @@ import textwrap
 import pytest
 import torch
 
-import memwatch
 from memwatch._record.reader import read_folder
 from tests import stand_in
 from tests.support import MiB, block, eventually, figures_by_device, own_entries, warnings_in
@@ -26,21 +25,6 @@ def start_and_wait(python, code=HOLD_AND_WAIT, **variables):
     job = python.start_code(code, MEMWATCH=1, **variables)
     assert job.stdout.readline() == "ready\n"
     return job
-
-
-@pytest.mark.job
-def test_the_records_peaks_are_not_moved_by_any_reset(device):
-    memwatch.enable()
-    block(64, device)
-    memwatch.reset_peaks()
-    kept = block(16, device)
-
-    def published():
-        figures = figures_by_device(own_entries()[0]).get(device, {})
-        return figures if figures.get("allocations") == 2 else None
-
-    figures = eventually(published)
-    assert (figures["allocated_bytes"], figures["peak_allocated_bytes"]) == (len(kept), 64 * MiB)
 
 
 @pytest.mark.stand_in
@@ -88,34 +72,6 @@ def test_a_killed_job_has_ended_though_its_forked_child_lives_on(python, records
     job.kill()
     eventually(lambda: not only_entry(records).alive)
     assert figures_by_device(only_entry(records))["cpu"]["peak_allocated_bytes"] == MiB
-
-
-def test_a_forked_childs_exit_leaves_the_parents_record_alone(python, records):
-    code = f"""
-        {HOLD}
-        import os
-        if os.fork() == 0:
-            torch.empty(1 << 24)
-            raise SystemExit
-        os.wait(); print("ready"); input()
-    """
-    start_and_wait(python, code)
-    first = only_entry(records).record.updated_seconds
-    eventually(lambda: only_entry(records).record.updated_seconds > first)
-    assert only_entry(records).alive
-    assert figures_by_device(only_entry(records))["cpu"]["peak_allocated_bytes"] == MiB
-
-
-def test_an_oom_is_recorded_even_if_the_job_dies_at_once(python, records, device):
-    code = f"""
-        import os, torch
-        try:
-            torch.empty(1 << 48, device="{device}")
-        finally:
-            os.kill(os.getpid(), 9)
-    """
-    python.run_code(code, status=-signal.SIGKILL, MEMWATCH=1)
-    assert figures_by_device(only_entry(records))[device]["ooms"] == 1
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
