@@ -18,9 +18,9 @@ from memwatch._shim import sources, toolchain
 
 # Each with its share of the time.
 ALLOCATIONS = {"pair": 0.1, "pair_8_threads": 0.2, "empty": 0.1}
-STEPS = {"resnet50_step": 1, "gpt2_step": 1, "decoding": 1}
+STEPS = {"resnet50_step": 1, "gpt2_step": 1, "decoding": 1, "varying_shapes": 1}
 AGES = ["a_million_live_tensors", "ten_thousand_graph_pools"]
-WORKLOADS = [*ALLOCATIONS, *STEPS, "read_figures", *AGES]
+WORKLOADS = [*ALLOCATIONS, *STEPS, "gpu_bound_step", "read_figures", *AGES]
 TOOLS = ["history", "rmm", "profiler", "memtracker"]
 PLAIN, CONTROL, WATCHED = "plain", "plain again, as a control", "MEMWATCH=1"
 
@@ -56,6 +56,8 @@ def measure_all(
             cores = 8 if workload == "pair_8_threads" else 1
             yield workload, measure(sets, workload, share * seconds, cores)
     main_sets = [{name: members[name] for name in (PLAIN, CONTROL, WATCHED)} for members in sets]
+    if "gpu_bound_step" in wanted:
+        yield "gpu_bound_step", measure(main_sets, "gpu_bound_step", seconds / 2)
     if "read_figures" in wanted:
         yield "read_figures", measure(main_sets, "read_figures", seconds / 30)
     # The driver makes one process's pools at a time, so only a few sets get them.

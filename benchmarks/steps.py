@@ -1,5 +1,6 @@
-"""Steps of real models, with random weights, small enough to be bound by launches."""
+"""Steps of real models, with random weights. All but one are bound by launches."""
 
+import random
 from collections.abc import Callable
 from typing import Any
 
@@ -19,21 +20,25 @@ def _training(model: torch.nn.Module, loss: Callable[[], torch.Tensor]) -> Step:
     return step
 
 
-def resnet50(device: str) -> Step:
+def resnet50(device: str, batch: int = 2) -> Step:
     import torchvision
 
     with torch.device(device):
         model = torchvision.models.resnet50()
-        images, labels = torch.randn(2, 3, 224, 224), torch.randint(1000, (2,))
+        images, labels = torch.randn(batch, 3, 224, 224), torch.randint(1000, (batch,))
     return _training(model, lambda: torch.nn.functional.cross_entropy(model(images), labels))
 
 
-def _gpt2(device: str) -> tuple[Any, torch.Tensor]:
+def gpu_bound(device: str) -> Step:
+    return resnet50(device, batch=64)
+
+
+def _gpt2(device: str, length: int = 64) -> tuple[Any, torch.Tensor]:
     """In bfloat16 on a GPU, so that all of the processes fit on one."""
     from transformers import GPT2Config, GPT2LMHeadModel
 
     with torch.device(device):
-        model, tokens = GPT2LMHeadModel(GPT2Config()), torch.randint(50_000, (2, 64))
+        model, tokens = GPT2LMHeadModel(GPT2Config()), torch.randint(50_000, (2, length))
     return model if device == "cpu" else model.bfloat16(), tokens
 
 
@@ -41,6 +46,18 @@ def gpt2(device: str) -> Step:
     model, tokens = _gpt2(device)
     model.loss_type = "ForCausalLM"
     return _training(model, lambda: model(tokens, labels=tokens).loss)
+
+
+def varying_shapes(device: str) -> Step:
+    """GPT-2 on sequences of 32 to 160 tokens, in the same order in every process."""
+    (model, tokens), generator = _gpt2(device, length=160), random.Random(0)
+    model.loss_type = "ForCausalLM"
+
+    def loss() -> torch.Tensor:
+        batch = tokens[:, : generator.randint(32, 160)].contiguous()
+        return model(batch, labels=batch).loss
+
+    return _training(model, loss)
 
 
 def decoding(device: str) -> Step:

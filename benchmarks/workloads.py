@@ -93,6 +93,22 @@ def decoding() -> Timer:
     return _mean(steps.decoding(DEVICE), calls=16)
 
 
+def varying_shapes() -> Timer:
+    return _mean(steps.varying_shapes(DEVICE), calls=5)
+
+
+def gpu_bound_step() -> Timer:
+    """Its cache is emptied after each turn, or the processes would not all fit on one GPU."""
+    timer = _mean(steps.gpu_bound(DEVICE), calls=4)
+
+    def run() -> float:
+        seconds = timer()
+        torch.cuda.empty_cache()
+        return seconds
+
+    return run
+
+
 def graph_cycle() -> Timer:
     source = torch.ones(1 << 20, device="cuda")
     torch.cuda.set_stream(torch.cuda.Stream())
