@@ -49,7 +49,7 @@ def _is_filled_in_one_go(uses: list[SiteUse], evidence: Evidence) -> bool:
     is_endless = evidence.asker in uses and not evidence.running_code.can_end()
     if is_endless or not ages or any(use.site.phase for use in uses):
         return False
-    span = max(age.last_allocation for age in ages) - min(age.first_birth for age in ages)
+    span: int = max(age.last_allocation for age in ages) - min(age.first_birth for age in ages)
     lines = {use.site.line for use in evidence.sites if use.grown_bytes}
     filling = (use for use in evidence.sites if use.site.line in lines and not use.site.phase)
     return span < sum(use.ever_count for use in filling)

@@ -48,7 +48,7 @@ void start_walking(const Bytes& layout, const std::vector<std::string>& user,
 void set_landmarks(PythonObject* call, PythonObject* inner_call, PythonObject* backward_call,
                    PythonObject* optimizer_step) {
   const auto keep = [](PythonObject* code) -> uintptr_t {
-    if (code == &_Py_NoneStruct) return 0;
+    if (code == &_Py_NoneStruct) return site_finder::Landmarks::kNone;
     return reinterpret_cast<uintptr_t>(Object::sharing(code).release());
   };
   site_finder::set_landmarks(

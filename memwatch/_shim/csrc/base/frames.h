@@ -14,6 +14,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "base/branches.h"
 #include "base/python.h"
 
 namespace memwatch::frames {
@@ -46,11 +47,12 @@ class Reader {
   template <class Visit>
   void walk(void* thread_state, Visit visit) const {
     uintptr_t frame = word(reinterpret_cast<uintptr_t>(thread_state) + at_.top);
-    if (at_.top_within >= 0 && frame != 0) frame = word(frame + at_.top_within);
+    if (likely(at_.top_within >= 0 && frame != 0)) frame = word(frame + at_.top_within);
+    // Python 3.10 has an index of 32 bits where later versions have an address.
+    const uintptr_t instruction_mask = at_.bytecode < 0 ? UINT32_MAX : UINTPTR_MAX;
     for (; frame != 0; frame = word(frame + at_.previous)) {
-      const uintptr_t instruction = at_.bytecode < 0 ? read<uint32_t>(frame + at_.instruction)
-                                                     : word(frame + at_.instruction);
-      if (!visit(Frame{frame, object(frame + at_.code), instruction})) return;
+      const uintptr_t instruction = word(frame + at_.instruction) & instruction_mask;
+      if (unlikely(!visit(Frame{frame, object(frame + at_.code), instruction}))) return;
     }
   }
 

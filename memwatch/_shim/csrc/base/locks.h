@@ -8,6 +8,8 @@
 #include <mutex>
 #include <thread>
 
+#include "base/branches.h"
+
 #if defined(__SANITIZE_THREAD__) || defined(__SANITIZE_ADDRESS__)
 #define MEMWATCH_CHECK_LOCKS
 #endif
@@ -47,13 +49,15 @@ enum class LockRank {
 class Spin {
  public:
   void lock() noexcept {
-    while (held_.exchange(true, std::memory_order_acquire)) wait();
+    if (unlikely(held_.exchange(true, std::memory_order_acquire))) wait_and_lock();
   }
   void unlock() noexcept { held_.store(false, std::memory_order_release); }
 
  private:
-  [[gnu::noinline]] void wait() const noexcept {
-    for (int spins = 0; held_.load(std::memory_order_relaxed); ++spins) {
+  [[gnu::cold, gnu::noinline]] void wait_and_lock() noexcept {
+    for (int spins = 0;
+         held_.load(std::memory_order_relaxed) || held_.exchange(true, std::memory_order_acquire);
+         ++spins) {
       // The holder may be waiting for this very core, and yielding would not let it run if its
       // priority is lower.
       if (spins > 4000) std::this_thread::sleep_for(std::chrono::microseconds(1));

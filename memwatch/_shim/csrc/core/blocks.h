@@ -40,7 +40,7 @@ class BlockTable {
   size_t size() const noexcept { return packed.size() + whole_.size(); }
   bool has_any_whole() const noexcept { return !whole_.empty(); }
   bool has_whole(const void* address) const noexcept {
-    return !whole_.empty() && whole_.count(address) != 0;
+    return unlikely(!whole_.empty()) && whole_.count(address) != 0;
   }
   bool has(const void* address) noexcept { return packed.find(address) || has_whole(address); }
 

@@ -11,7 +11,7 @@ namespace memwatch {
 
 inline int Composition::Held::add(Charge charge, int64_t size, int sign) noexcept {
   int blocks = 1;
-  if (charge.is_sampled && size < kSamplingBytes) {
+  if (unlikely(charge.is_sampled && size < kSamplingBytes)) {
     samples += sign;
     blocks = kSamplingBytes / size;
   } else {
@@ -23,9 +23,9 @@ inline int Composition::Held::add(Charge charge, int64_t size, int sign) noexcep
 
 // Null if the host is out of memory.
 inline Composition::Entry* Composition::entry_to_change(SiteId site) noexcept {
-  if (site >= entries_.size() && !make_room(site)) return nullptr;
+  if (unlikely(site >= entries_.size()) && !make_room(site)) return nullptr;
   Entry& entry = entries_[site];
-  if (entry.epoch != epoch_) {
+  if (unlikely(entry.epoch != epoch_)) {
     entry.epoch = epoch_;
     pasts_[site].at_peak = entry.now;
   }
@@ -35,29 +35,29 @@ inline Composition::Entry* Composition::entry_to_change(SiteId site) noexcept {
 void Composition::allocate(Charge charge, int64_t bytes, int64_t allocations,
                            int64_t level) noexcept {
   Entry* const entry = entry_to_change(charge.site);
-  if (entry == nullptr) return;
+  if (unlikely(entry == nullptr)) return;
   const Held before = entry->now;
   const int64_t weight = charge.weight_of(bytes);
   const bool is_in_the_same_step = before.last_birth > steps_.ends()[0];
-  entry->now.fresh_bytes = (is_in_the_same_step ? before.fresh_bytes : 0) + weight;
+  entry->now.fresh_bytes = is_in_the_same_step * before.fresh_bytes + weight;
   entry->now.last_birth = allocations;
   entry->ever_count += entry->now.add(charge, bytes, 1);
   entry->ever_bytes += weight;
   latest_ = charge.site;
-  if (entry->scales) {
+  if (likely(entry->scales)) {
     scaling_bytes_ += weight;
     steps_.note_level(level, scaling_bytes_);
   }
-  if (entry->now.total() > entry->highest_bytes) note_high(charge.site, before);
+  if (unlikely(entry->now.total() > entry->highest_bytes)) note_high(charge.site, before);
 }
 
 void Composition::free(Charge charge, int64_t bytes) noexcept {
   Entry* const entry = entry_to_change(charge.site);
-  if (entry == nullptr) return;
+  if (unlikely(entry == nullptr)) return;
   const int64_t weight = charge.weight_of(bytes);
   entry->now.add(charge, bytes, -1);
-  if (charge.birth > steps_.ends()[0]) entry->now.fresh_bytes -= weight;
-  if (entry->scales) scaling_bytes_ -= weight;
+  entry->now.fresh_bytes -= charge.birth > steps_.ends()[0] ? weight : 0;
+  scaling_bytes_ -= entry->scales ? weight : 0;
 }
 
 void Composition::move(Charge charge, int64_t bytes, SiteId to) noexcept try {

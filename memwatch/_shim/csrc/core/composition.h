@@ -10,6 +10,7 @@
 #include <atomic>
 #include <vector>
 
+#include "base/branches.h"
 #include "core/charge.h"
 #include "core/steps.h"
 
@@ -62,7 +63,7 @@ class Composition {
   void update_scaling(SiteId site) noexcept;
 
   void note_level(int64_t allocated_bytes, int64_t allocations) noexcept {
-    if (allocated_bytes > peak_.total_bytes) set_peak(allocated_bytes, allocations);
+    if (unlikely(allocated_bytes > peak_.total_bytes)) set_peak(allocated_bytes, allocations);
   }
   void restart_snapshot_peak(int64_t allocated_bytes, int64_t allocations) noexcept;
   // A leak that has filled the memory may be cleared and start again, below its old high. So each

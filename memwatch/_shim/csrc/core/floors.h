@@ -8,6 +8,8 @@
 #include <array>
 #include <cstdint>
 
+#include "base/branches.h"
+
 namespace memwatch {
 
 class Floors {
@@ -20,7 +22,7 @@ class Floors {
   // The level just before an allocation, which is where every low is.
   void add(int64_t bytes, int scale = 0) noexcept {
     rings_[scale][counts_[scale]++ % kKept] = bytes;
-    if (counts_[scale] % kStep == 0 && scale + 1 < kScales) end_stretch(scale);
+    if (unlikely(counts_[scale] % kStep == 0) && scale + 1 < kScales) end_stretch(scale);
   }
 
   void fill(Table& table) const noexcept {

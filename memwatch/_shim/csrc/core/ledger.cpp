@@ -29,9 +29,9 @@ int64_t Ledger::set_cached_allocated(int64_t bytes, Subject subject, Charge char
   std::lock_guard guard(lock_);
   const int64_t change = bytes - std::exchange(cached_.allocated, bytes);
   allocated_reported_ = true;
-  if (subject == Subject::kCountedEarlier) return change;
-  if (subject == Subject::kInPool) allocated_in_pools_ += change;
-  if (subject == Subject::kUnlisted && change < 0 && observer_) tell_of_free({-change});
+  if (unlikely(subject == Subject::kCountedEarlier)) return change;
+  if (unlikely(subject == Subject::kInPool)) allocated_in_pools_ += change;
+  if (unlikely(observer_ && subject == Subject::kUnlisted && change < 0)) tell_of_free({-change});
   change_levels(change, 0, charge);
   return change;
 }
@@ -88,7 +88,7 @@ void Ledger::move_to_site(const void* address, SiteId site) {
 
 bool Ledger::prepare_free(const void* address) noexcept {
   blocks_.packed.prefetch(address);
-  if (!lists_any_whole_.load(std::memory_order_relaxed)) return true;
+  if (likely(!lists_any_whole_.load(std::memory_order_relaxed))) return true;
   std::lock_guard guard(lock_);
   return !blocks_.has_whole(address);
 }
@@ -97,6 +97,17 @@ void Ledger::report_free(int64_t cached_bytes, const void* address) noexcept {
   std::lock_guard guard(lock_);
   const int64_t change = cached_bytes - std::exchange(cached_.allocated, cached_bytes);
   allocated_reported_ = true;
+  if (unlikely(change >= 0 || observer_)) return report_unusual_free(change, address);
+  // prepare_free() has found that the block is not kept whole.
+  Charge charge;
+  if (PackedBlock* const block = blocks_.packed.find(address); likely(block != nullptr)) {
+    charge = block->charge();
+    blocks_.packed.erase(block);
+  }
+  change_levels(change, 0, charge);
+}
+
+[[gnu::noinline]] void Ledger::report_unusual_free(int64_t change, const void* address) noexcept {
   const auto block = change < 0 ? take_from_table(address) : std::nullopt;
   if (!block && change < 0 && observer_) tell_of_free({-change});
   change_levels(change, 0, block ? block->charge : Charge{});
@@ -120,9 +131,9 @@ bool Ledger::list(const void* address, const Block& block) noexcept {
 
 bool Ledger::list_packed(const void* address, int64_t size, Charge charge) noexcept try {
   std::lock_guard guard(lock_);
-  if (observer_ || blocks_.has_whole(address)) return false;
+  if (unlikely(observer_ || blocks_.has_whole(address))) return false;
   charge.birth = allocations_;
-  if (!blocks_.packed.add(PackedBlock::of(address, size, charge))) return false;
+  if (unlikely(!blocks_.packed.add(PackedBlock::of(address, size, charge)))) return false;
   lists_any_.store(true, std::memory_order_relaxed);
   return true;
 } catch (const std::bad_alloc&) {
@@ -307,11 +318,13 @@ void Ledger::announce_if_used() noexcept {
 }
 
 inline void Ledger::change_levels(int64_t allocated, int64_t reserved, Charge charge) noexcept {
-  if (allocated > 0) {
+  if (likely(allocated > 0)) {
     floors_.add(now_.allocated);
     ++allocations_;
-    if (charge) composition_.allocate(charge, allocated, allocations_, now_.allocated + allocated);
-  } else if (allocated < 0 && charge) {
+    if (likely(bool(charge))) {
+      composition_.allocate(charge, allocated, allocations_, now_.allocated + allocated);
+    }
+  } else if (likely(allocated < 0 && charge)) {
     composition_.free(charge, -allocated);
   }
   now_.allocated += allocated;
@@ -320,8 +333,8 @@ inline void Ledger::change_levels(int64_t allocated, int64_t reserved, Charge ch
   running_.widen_to(Extremes::at(now_));
   ticks_peak_outside_pools_ =
       std::max(ticks_peak_outside_pools_, now_.allocated - allocated_in_pools_);
-  if (!is_used() && now_.reserved > 0) note_first_use();
-  if (hooks.levels_changed && is_used()) announce();
+  if (unlikely(!is_used()) && now_.reserved > 0) note_first_use();
+  if (unlikely(hooks.levels_changed && is_used())) announce();
 }
 
 [[gnu::noinline]] void Ledger::note_first_use() noexcept {

@@ -162,6 +162,7 @@ class alignas(64) Ledger {
   }
   bool add_to_table(const void* address, Block block) noexcept;
   std::optional<Block> take_from_table(const void* address) noexcept;
+  void report_unusual_free(int64_t change, const void* address) noexcept;
   void tell_of_free(const Block& block) noexcept;
   void fill_details(Details& details) const noexcept;
   void note_first_use() noexcept;

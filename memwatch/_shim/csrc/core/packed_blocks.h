@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "base/branches.h"
 #include "core/charge.h"
 
 namespace memwatch {
@@ -35,7 +36,7 @@ class PackedBlocks {
   }
 
   PackedBlock* find(const void* address) noexcept {
-    if (count_ == 0) return nullptr;
+    if (unlikely(count_ == 0)) return nullptr;
     PackedBlock& slot = slot_for(address);
     return slot.address ? &slot : nullptr;
   }
@@ -43,10 +44,11 @@ class PackedBlocks {
   // Returns false if the address is listed. Throws, and changes nothing, if the host is out of
   // memory.
   bool add(PackedBlock block) {
-    if (5 * count_ >= 4 * slots_.size()) resize(std::max(kFewestSlots, 2 * slots_.size()));
-    if (slots_.size() > kSlotsKept && 8 * count_ < slots_.size()) resize(slots_.size() / 2);
+    const size_t room = slots_.size();
+    if (unlikely(5 * count_ >= 4 * room)) resize(std::max(kFewestSlots, 2 * room));
+    if (unlikely(room > kSlotsKept && 8 * count_ < room)) resize(room / 2);
     PackedBlock& slot = slot_for(block.address);
-    if (slot.address) return false;
+    if (unlikely(slot.address != nullptr)) return false;
     slot = block;
     return ++count_;
   }
@@ -60,9 +62,10 @@ class PackedBlocks {
 
   // Later slots move back into the gap, so that a search can stop at the first empty one.
   void erase(PackedBlock* slot) noexcept {
-    const size_t mask = slots_.size() - 1;
+    const size_t mask = mask_.load(std::memory_order_relaxed);
     size_t gap = slot - slots_.data();
-    for (size_t next = (gap + 1) & mask; slots_[next].address; next = (next + 1) & mask) {
+    for (size_t next = (gap + 1) & mask; unlikely(slots_[next].address != nullptr);
+         next = (next + 1) & mask) {
       if (((next - home_of(slots_[next].address)) & mask) < ((next - gap) & mask)) continue;
       slots_[gap] = slots_[next];
       gap = next;
@@ -82,8 +85,8 @@ class PackedBlocks {
 
   PackedBlock& slot_for(const void* address) noexcept {
     size_t place = home_of(address);
-    while (slots_[place].address && slots_[place].address != address) {
-      place = (place + 1) & (slots_.size() - 1);
+    while (unlikely((slots_[place].address != nullptr) & (slots_[place].address != address))) {
+      place = (place + 1) & mask_.load(std::memory_order_relaxed);
     }
     return slots_[place];
   }

@@ -1,6 +1,7 @@
 #include "allocator/profiling/charging.h"
 
 #include <ATen/SequenceNumber.h>
+#include <ATen/record_function.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -23,14 +24,15 @@ struct Thread {
   int exact_blocks_left = 1 << 14;
   uint64_t random = 0;  // of its own, so that the job's generators are untouched
 
-  // Threads and ranks that drew alike would all make the same error.
-  [[gnu::noinline]] void seed() noexcept {
+  [[gnu::cold, gnu::noinline]] void start() noexcept {
+    context.modes = &c10::AutogradState::get_tls_state();
+    context.autograd_thread = at::RecordFunction::currentThreadId();
+    // Threads and ranks that drew alike would all make the same error.
     const uint64_t process = getpid(), time = Clock::now().time_since_epoch().count();
     random = (process << 40 ^ reinterpret_cast<uintptr_t>(this) ^ time) * 0x9e3779b97f4a7c15;
   }
 
   bool draws(int64_t bytes) noexcept {
-    if (random == 0) seed();
     random = random * 6364136223846793005 + 1442695040888963407;
     return static_cast<int64_t>((random >> 40) % kSamplingBytes) < bytes;
   }
@@ -48,7 +50,7 @@ const ForkHandler fork_handler([] {
 });
 
 // A thread that holds the GIL is let through, since the search could not end without it.
-[[gnu::noinline]] void wait_for_the_pause() noexcept {
+[[gnu::cold, gnu::noinline]] void wait_for_the_pause() noexcept {
   if (holds_the_gil() || (!pauses_backward && autograd::is_in_backward())) return;
   const auto slot =
       std::find_if(std::begin(paused_threads), std::end(paused_threads), [](auto& own) {
@@ -79,28 +81,29 @@ bool is_thread_paused(pthread_t thread) noexcept {
   return std::count(std::begin(paused_threads), std::end(paused_threads), thread) != 0;
 }
 
-[[gnu::hot, gnu::noinline]] Charge for_new_block(const site_finder::Request& request,
-                                                 int64_t granule, bool& is_new_site) noexcept {
-  if (is_paused.load(std::memory_order_relaxed)) wait_for_the_pause();
-  const ProfileMode mode = is_observed.load(std::memory_order_relaxed)
-                               ? ProfileMode::kExact
-                               : profile_mode.load(std::memory_order_relaxed);
-  if (mode == ProfileMode::kOff || request.bytes <= 0) return {};
+Charge for_new_block(const site_finder::Request& request, int64_t granule,
+                     bool& is_new_site) noexcept {
+  if (unlikely(is_paused.load(std::memory_order_relaxed))) wait_for_the_pause();
+  ProfileMode mode = profile_mode.load(std::memory_order_relaxed);
+  if (unlikely(is_observed.load(std::memory_order_relaxed))) mode = ProfileMode::kExact;
+  if (unlikely(mode == ProfileMode::kOff || request.bytes <= 0)) return {};
 
   Thread* thread = &this_thread;
   asm("" : "+r"(thread));  // or the compiler would look the thread-local up at each use
+  if (unlikely(thread->random == 0)) thread->start();
   thread->last_request.bytes = request.bytes;
   thread->last_request.caller = request.caller;
   site_finder::Context& context = thread->context;
   const uint64_t next_node = at::sequence_number::peek();
   context.new_nodes = next_node - std::exchange(context.next_node, next_node);
-  const bool is_early = thread->exact_blocks_left > 0 && thread->exact_blocks_left--;
-  const bool is_exact = is_early || mode == ProfileMode::kExact || request.bytes >= kSamplingBytes;
-  const bool is_chosen = is_exact || thread->draws((request.bytes + granule - 1) & -granule);
+  const bool is_early = unlikely(thread->exact_blocks_left > 0) && thread->exact_blocks_left--;
+  const bool is_exact =
+      is_early | (mode == ProfileMode::kExact) | (request.bytes >= kSamplingBytes);
+  const bool is_chosen = is_exact | thread->draws((request.bytes + granule - 1) & -granule);
   // However small a node's output, its backward may be large, and will ask for its site.
-  if (!is_chosen && context.new_nodes == 0) return {};
+  if (unlikely(!is_chosen & (context.new_nodes == 0))) return {};
   const SiteId site = site_finder::find(request, context, is_new_site);
-  return is_chosen ? Charge{site, !is_exact} : Charge{};
+  return {is_chosen ? site : kNoSite, !is_exact};
 }
 
 SiteId site_of_last_request(int64_t& bytes) noexcept {

@@ -23,7 +23,7 @@ bool is_thread_paused(pthread_t thread) noexcept;
 inline std::atomic<bool> is_paused{false};
 
 inline bool is_needed() noexcept {
-  return profile_mode.load(std::memory_order_relaxed) != ProfileMode::kOff ||
+  return likely(profile_mode.load(std::memory_order_relaxed) != ProfileMode::kOff) ||
          is_observed.load(std::memory_order_relaxed) || is_paused.load(std::memory_order_relaxed);
 }
 

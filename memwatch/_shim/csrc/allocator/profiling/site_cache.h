@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "base/branches.h"
 #include "core/charge.h"
 
 namespace memwatch {
@@ -22,23 +23,19 @@ class SiteCache {
 
   // `place` is that of the entry that the caller last had, and becomes this one's.
   Entry* find(uint64_t key, uint16_t& place) noexcept {
-    for (uint16_t next = place; next != uint16_t(place + kLookAhead); ++next) {
-      if (entries_[next].key == key >> 18) return &entries_[place = next];
-    }
-    for (const Slot& slot : index_[key % kSets]) {
-      if (slot.tag == tag_of(key) && entries_[slot.place].key == key >> 18) {
-        return &entries_[place = slot.place];
-      }
-    }
-    return nullptr;
+    const uint16_t next = place + 1;
+    return likely(entries_[next].key == key >> 18) ? &entries_[place = next] : search(key, place);
   }
 
-  // In place of the oldest.
-  Entry& add(uint64_t key, uint16_t& place) noexcept {
-    auto& set = index_[key % kSets];
-    std::copy_backward(set, std::end(set) - 1, std::end(set));
-    set[0] = {tag_of(key), place = next_place_++};
-    return entries_[place] = {key >> 18, false, kNoSite};
+  // A new key takes the place of the oldest.
+  const Entry& set(uint64_t key, Entry value, uint16_t& place) noexcept {
+    if (find(key, place) == nullptr) {
+      auto& slots = index_[key % kSets];
+      std::copy_backward(slots, std::end(slots) - 1, std::end(slots));
+      slots[0] = {tag_of(key), place = next_place_++};
+    }
+    value.key = key >> 18;
+    return entries_[place] = value;
   }
 
   // For what a step is about to look for.
@@ -53,6 +50,18 @@ class SiteCache {
     uint16_t tag, place;
   };
   static uint16_t tag_of(uint64_t key) noexcept { return key >> 13; }
+
+  Entry* search(uint64_t key, uint16_t& place) noexcept {
+    for (uint16_t next = place; next != uint16_t(place + kLookAhead); ++next) {
+      if (entries_[next].key == key >> 18) return &entries_[place = next];
+    }
+    for (const Slot& slot : index_[key % kSets]) {
+      if (slot.tag == tag_of(key) && entries_[slot.place].key == key >> 18) {
+        return &entries_[place = slot.place];
+      }
+    }
+    return nullptr;
+  }
 
   alignas(64) Slot index_[kSets][16];
   Entry entries_[1 << 16];

@@ -1,7 +1,5 @@
 #include "allocator/profiling/site_finder.h"
 
-#include <ATen/record_function.h>
-#include <c10/core/GradMode.h>
 #include <pthread.h>
 
 #include <algorithm>
@@ -25,8 +23,10 @@ constexpr size_t kMaxDepth = 256;
 // A job may give each step's scope a name of its own.
 constexpr size_t kMaxSitesInScopes = 8192;
 
+constexpr uint64_t kOddNumber = 0x9e3779b97f4a7c15;
+
 uint64_t mixed(uint64_t hash, uint64_t value) noexcept {
-  hash = (hash ^ value) * 0x9e3779b97f4a7c15;
+  hash = (hash ^ value) * kOddNumber;
   return hash ^ hash >> 32;
 }
 
@@ -45,11 +45,14 @@ struct Unsettled {
 
 // Zeros, which take no memory until they are written.
 SiteCache cache;
+// For backward passes, by whether a block is a gradient. The cache above goes by its size, which is
+// quicker to know, and so misses whenever a shape is new.
+SiteCache cache_for_any_size;
 
 struct State {
-  SpinLock<LockRank::kSites> lock;  // also guards the cache, and the tables of sites
+  SpinLock<LockRank::kSites> lock;  // also guards the caches, and the tables of sites
   frames::Layout layout;
-  Landmarks landmarks{};
+  Landmarks landmarks;
   // Part of every key. It changes whenever an address comes to mean another code object or module.
   uint64_t generation = 1;
   Codes codes;
@@ -75,55 +78,86 @@ void free_code(PythonObject* code) {
 
 // All that decides a site, but for the frames.
 struct Situation {
-  const Request& request;
-  bool is_in_backward = autograd::is_in_backward();
-  bool has_grad_mode = c10::GradMode::is_enabled();
-  bool is_captured = request.is_captured && request.is_captured();
+  bool is_in_backward = false;
+  bool has_grad_mode = false;
+  bool is_captured = false;
   bool has_made_a_node = false;
   sites::TextId optimizer = 0;
   SiteId forward = kNoSite;
   const Scope* scope = nullptr;  // this thread's innermost
 };
 
+[[gnu::noinline]] const Scope* innermost_scope() noexcept {
+  const auto is_own = [](const Scope& scope) { return scope.thread == threads::serial(); };
+  const auto found = std::find_if(state.scopes.rbegin(), state.scopes.rend(), is_own);
+  return found == state.scopes.rend() ? nullptr : &*found;
+}
+
+Situation situation_of(const Request& request, Context& context) noexcept {
+  Situation situation;
+  situation.has_grad_mode = context.modes->get_grad_mode();
+  situation.is_captured = unlikely(request.is_captured != nullptr) && request.is_captured();
+  situation.has_made_a_node = context.new_nodes != 0;
+  situation.optimizer = context.optimizer;
+  if (context.may_run_backward) {
+    const nodes::Origin node = nodes::current();
+    situation.is_in_backward = likely(node.exists) || autograd::is_in_backward();
+    // The node that adds a gradient to a parameter has no number, and follows the one that made it.
+    if (likely(node.has_number())) {
+      context.last_forward = node_table.find(node.thread, node.number).site;
+    }
+    if (likely(node.exists)) situation.forward = context.last_forward;
+  }
+  if (unlikely(!state.scopes.empty()) && !situation.is_in_backward) {
+    situation.scope = innermost_scope();
+  }
+  return situation;
+}
+
 const Codes::Reader reader(state.layout);
 
 // `visit` gets each frame, and its module or 0. In a backward pass, the frames that started the
 // pass are left out, as they are on the threads that run a GPU's.
 template <class Visit>
-void walk(const Situation& situation, Visit visit) {
-  if (state.layout.top < 0 || is_finalizing()) return;
+void walk(bool is_in_backward, Visit visit) {
+  if (unlikely(state.layout.top < 0 || is_finalizing())) return;
   void* const thread_state = PyGILState_GetThisThreadState();
-  if (thread_state == nullptr) return;
+  if (unlikely(thread_state == nullptr)) return;
   const auto calls = state.landmarks.module_calls;
-  const uintptr_t last = situation.is_in_backward ? state.landmarks.backward_call : UINTPTR_MAX;
+  const uintptr_t last = is_in_backward ? state.landmarks.backward_call : Landmarks::kNone;
   size_t depth = 0;
   reader.walk(thread_state, [&](const frames::Frame& frame) {
-    if (frame.code == last) return false;
-    const bool is_call = frame.code != 0 && (frame.code == calls[0] || frame.code == calls[1]);
-    visit(frame, is_call ? reader.first_local(frame) : 0);
+    if (unlikely(frame.code == last)) return false;
+    // With no branch, which the CPU could not predict. Every frame has room for one variable.
+    const bool is_call = (frame.code == calls[0]) | (frame.code == calls[1]);
+    visit(frame, reader.first_local(frame) & -uintptr_t{is_call});
     return ++depth < kMaxDepth;
   });
 }
 
-uint64_t key_of(const Situation& situation) noexcept {
-  const Request& request = situation.request;
+// A scope counts unless a module has been called within it.
+[[gnu::noinline]] uint64_t with_scope(uint64_t key, const Scope& scope) noexcept {
+  size_t modules = 0;
+  walk(false, [&](const frames::Frame&, uintptr_t module) { modules += module != 0; });
+  return modules <= scope.calls_outside ? mixed(key, std::hash<std::string>()(scope.name)) : key;
+}
+
+uint64_t key_of(const Request& request, const Situation& situation) noexcept {
   uint64_t key = mixed(state.generation, reinterpret_cast<uintptr_t>(request.caller) << 8);
   key = mixed(key, uint64_t{situation.optimizer} << 32 | situation.forward << 3 |
                        situation.is_in_backward << 2 | situation.has_grad_mode << 1 |
                        situation.is_captured);
-  if (situation.is_in_backward) key = mixed(key, request.bytes);  // which tells a gradient
   const uint64_t without_frames = key;
-  size_t modules = 0;
-  walk(situation, [&](const frames::Frame& frame, uintptr_t module) {
-    key = mixed(key, (frame.code << 17) + frame.instruction + (module << 5));
-    // One with no parent goes by its class, and its address may come back as another's.
-    if (module != 0 && modules++ == 0) key = mixed(key, reader.type_of(module));
+  uintptr_t innermost_module = 0;
+  walk(situation.is_in_backward, [&](const frames::Frame& frame, uintptr_t module) {
+    key = (key + (frame.code << 17) + frame.instruction + (module << 5)) * kOddNumber;
+    innermost_module |= module & -uintptr_t{innermost_module == 0};
   });
-  if (situation.scope != nullptr && modules <= situation.scope->calls_outside) {
-    key = mixed(key, std::hash<std::string>()(situation.scope->name));
-  }
+  // One with no parent goes by its class, and its address may come back as another's.
+  if (likely(innermost_module != 0)) key = mixed(key, reader.type_of(innermost_module));
+  if (unlikely(situation.scope != nullptr)) key = with_scope(key, *situation.scope);
   const bool is_named_by_thread = key == without_frames && situation.forward == kNoSite;
-  return is_named_by_thread ? mixed(key, threads::serial()) : key;
+  return unlikely(is_named_by_thread) ? mixed(key, threads::serial()) : key;
 }
 
 struct Frames {
@@ -136,10 +170,10 @@ struct Frames {
   bool is_in_a_step = false;      // an optimizer's, and not in its closure
 };
 
-Frames read_frames(const Situation& situation) {
+Frames read_frames(bool is_in_backward) {
   Frames found;
   bool has_users_frame = false, is_named = false, is_in_a_closure = false;
-  walk(situation, [&](const frames::Frame& frame, uintptr_t module) {
+  walk(is_in_backward, [&](const frames::Frame& frame, uintptr_t module) {
     if (!reader.has_code(frame)) return;
     if (frame.code == state.landmarks.optimizer_step) {
       if (is_in_a_closure) return;
@@ -188,8 +222,7 @@ void settle(Kind kind) noexcept {
 }
 
 // Fills in all of a site but its own frames and its scope.
-sites::Site classify(const Situation& situation, const Frames& frames) {
-  const Request& request = situation.request;
+sites::Site classify(const Request& request, const Situation& situation, const Frames& frames) {
   sites::Site site;
   site.module = sites::intern(std::string_view(frames.module).substr(0, 1000));
   site.caller = static_cast<uint32_t>(mixed(0, reinterpret_cast<uintptr_t>(request.caller)));
@@ -227,10 +260,12 @@ sites::Site classify(const Situation& situation, const Frames& frames) {
   return site;
 }
 
-SiteId make_site(const Situation& situation, Context& context) {
+SiteId make_site(const Request& request, const Situation& situation, Context& context) {
   state.generation += state.codes.trim();
-  const Frames frames = read_frames(situation);
-  sites::Site site = classify(situation, frames);
+  const Frames frames = read_frames(situation.is_in_backward);
+  sites::Site site = classify(request, situation, frames);
+  // With no frames, nothing in a key would show that a backward pass has begun.
+  context.may_run_backward |= frames.ids.empty();
   try {
     sites::StackId model_call = 0;
     for (size_t left = frames.ids.size(); left > 0; --left) {
@@ -255,26 +290,44 @@ SiteId make_site(const Situation& situation, Context& context) {
   }
 }
 
-[[gnu::noinline]] void fill(SiteCache::Entry& entry, const Situation& situation,
+// An operator is known to be recorded only once it has been seen to make a node.
+bool answers(const SiteCache::Entry* entry, const Situation& situation) noexcept {
+  return entry != nullptr && (entry->has_phase | !situation.has_made_a_node);
+}
+
+uint64_t with_size(uint64_t key, const Request& request, const Situation& situation) noexcept {
+  return mixed(key, situation.is_in_backward ? request.bytes : 0);
+}
+
+SiteCache::Entry make_entry(const Request& request, const Situation& situation,
                             Context& context) noexcept {
   SiteId site = sites::other_of(Kind::kOther);
   try {
-    site = make_site(situation, context);
+    site = make_site(request, situation, context);
   } catch (const std::exception&) {
   }
-  entry.site = site;
-  entry.has_phase = site < sites::kFirstOfTheJob || sites::site_of(site).phase != Phase::kNone;
+  return {0, site < sites::kFirstOfTheJob || sites::site_of(site).phase != Phase::kNone, site};
 }
 
-[[gnu::noinline]] const Scope* innermost_scope() noexcept {
-  const auto is_own = [](const Scope& scope) { return scope.thread == threads::serial(); };
-  const auto found = std::find_if(state.scopes.rbegin(), state.scopes.rend(), is_own);
-  return found == state.scopes.rend() ? nullptr : &*found;
-}
-
-Frames frames_of_this_thread() {
-  const Request nothing{0, nullptr};
-  return read_frames(Situation{nothing});
+[[gnu::noinline]] SiteId find_after_a_miss(Request request, Context& context,
+                                           bool& is_new) noexcept {
+  if (!context.may_run_backward) context.may_run_backward = autograd::is_in_backward();
+  const Situation situation = situation_of(request, context);
+  const uint64_t key = key_of(request, situation);
+  const auto make = [&] {
+    is_new = true;
+    return make_entry(request, situation, context);
+  };
+  SiteCache::Entry found;
+  if (situation.is_in_backward) {
+    const uint64_t own_key = mixed(key, nodes::makes_a_gradient_of(request.bytes));
+    uint16_t& place = context.place_for_any_size;
+    const SiteCache::Entry* const known = cache_for_any_size.find(own_key, place);
+    found = known ? *known : cache_for_any_size.set(own_key, make(), place);
+  } else {
+    found = make();
+  }
+  return cache.set(with_size(key, request, situation), found, context.place_in_cache).site;
 }
 
 }  // namespace
@@ -325,7 +378,7 @@ void note_closure(uintptr_t code) noexcept try {
 
 void open_scope(uint64_t id, std::string name) {
   std::lock_guard guard(state.lock);
-  state.scopes.push_back({id, threads::serial(), frames_of_this_thread().calls, std::move(name)});
+  state.scopes.push_back({id, threads::serial(), read_frames(false).calls, std::move(name)});
 }
 
 void close_scope(uint64_t id) noexcept {
@@ -335,28 +388,18 @@ void close_scope(uint64_t id) noexcept {
   open.erase(std::remove_if(open.begin(), open.end(), is_closing), open.end());
 }
 
-[[gnu::hot]] SiteId find(const Request& request, Context& context, bool& is_new) noexcept {
-  Situation situation{request};
-  situation.optimizer = context.optimizer;
-  situation.has_made_a_node = context.new_nodes != 0;
-  // The node that adds a gradient to its parameter has no number, and follows the one that made it.
-  const auto node = situation.is_in_backward ? nodes::current() : nodes::Origin{};
-  if (node.has_number()) context.last_forward = node_table.find(node.thread, node.number).site;
-  if (node.exists) situation.forward = context.last_forward;
-
+SiteId find(const Request& request, Context& context, bool& is_new) noexcept {
   std::lock_guard guard(state.lock);
-  if (!state.scopes.empty() && !situation.is_in_backward) situation.scope = innermost_scope();
-  const uint64_t key = key_of(situation);
-  SiteCache::Entry* entry = cache.find(key, context.place_in_cache);
-  is_new = entry == nullptr || (situation.has_made_a_node && !entry->has_phase);
-  if (entry == nullptr) entry = &cache.add(key, context.place_in_cache);
-  if (is_new) fill(*entry, situation, context);
+  const Situation situation = situation_of(request, context);
+  const uint64_t key = with_size(key_of(request, situation), request, situation);
+  const SiteCache::Entry* const entry = cache.find(key, context.place_in_cache);
+  const SiteId site =
+      likely(answers(entry, situation)) ? entry->site : find_after_a_miss(request, context, is_new);
   cache.prefetch_after(context.place_in_cache);
-  const SiteId site = entry->site;
   // An operator makes its node and then its output. One with no output of its own, such as a view,
   // goes with the next that has one.
   if (situation.has_made_a_node) {
-    node_table.note(at::RecordFunction::currentThreadId(), context.next_node,
+    node_table.note(context.autograd_thread, context.next_node,
                     std::min<uint64_t>(context.new_nodes, 64),
                     [site](NodeTable::Origin& origin) { origin.site = site; });
   }
@@ -386,7 +429,7 @@ void optimizer_has_returned() noexcept {
 
 void settle_if_outside_a_model() noexcept try {
   std::lock_guard guard(state.lock);
-  if (frames_of_this_thread().in_the_model == 0) settle(Kind::kOther);
+  if (read_frames(false).in_the_model == 0) settle(Kind::kOther);
 } catch (const std::exception&) {
 }
 

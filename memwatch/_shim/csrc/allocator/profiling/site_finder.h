@@ -1,6 +1,8 @@
 // Finds the site of the allocation that this thread is making. It never takes the GIL.
 #pragma once
 
+#include <c10/core/AutogradState.h>
+
 #include <array>
 #include <string>
 
@@ -20,9 +22,11 @@ struct Request {
 
 // Code objects that the walk looks out for, which Python keeps alive.
 struct Landmarks {
-  std::array<uintptr_t, 2> module_calls;  // whose first variable is the module
-  uintptr_t backward_call;
-  uintptr_t optimizer_step;
+  static constexpr uintptr_t kNone = UINTPTR_MAX;  // not 0, which a frame with no code may have
+
+  std::array<uintptr_t, 2> module_calls{kNone, kNone};  // whose first variable is the module
+  uintptr_t backward_call = kNone;
+  uintptr_t optimizer_step = kNone;
 };
 
 // Call these with the GIL. Without start(), a site has no frames. Each line of `prefixes` is a
@@ -43,11 +47,16 @@ void close_scope(uint64_t id) noexcept;
 
 // Where a thread is, besides its frames.
 struct Context {
+  // Asking torch for these at each allocation would cost as much as reading the frames.
+  const c10::AutogradState* modes = nullptr;
+  uint64_t autograd_thread = 0;
+  bool may_run_backward = false;  // until it is set, only a miss in the cache asks
+
   sites::TextId optimizer = 0;  // the class of the one whose step it has entered last
   // The autograd nodes that it has made since it last allocated are those before `next_node`.
   uint64_t next_node = 0, new_nodes = 0;
   SiteId last_forward = kNoSite;  // of the last node that it allocated for in a backward pass
-  uint16_t place_in_cache = 0;
+  uint16_t place_in_cache = 0, place_for_any_size = 0;
   sites::StackId model_call = 0;  // the stack up to the outermost module, at its newest site
 };
 

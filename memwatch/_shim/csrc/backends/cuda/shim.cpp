@@ -29,7 +29,7 @@ namespace {
 Handles& handles = *new Handles;
 thread_local bool oom_was_observed = false;
 
-[[gnu::noinline]] void settle_tracker() {
+[[gnu::cold, gnu::noinline]] void settle_tracker() {
   if (!note_workspaces()) return;
   PeakTracker::with(ledger_of(c10::cuda::current_device()), [](auto& own, auto&) { own.settle(); });
 }
@@ -39,11 +39,12 @@ thread_local bool oom_was_observed = false;
   if (is_observed.load(std::memory_order_relaxed)) settle_tracker();
   bool is_new_site = false;
   site_finder::Request request{static_cast<int64_t>(size), caller, workspaces::are_allocated_by};
-  if (!captures::is_quiet.load(std::memory_order_relaxed)) {
+  if (unlikely(!captures::is_quiet.load(std::memory_order_relaxed))) {
     request.is_captured = captures::is_capturing_here;
   }
   const Charge charge = charging::for_new_block(request, granule, is_new_site);
-  if (is_new_site) note_workspaces();  // one is known as such only after it has been allocated
+  // A workspace is known as such only after it has been allocated.
+  if (unlikely(is_new_site)) note_workspaces();
   return charge;
 }
 
@@ -66,13 +67,17 @@ void before_allocating_raw(size_t size) {
 const void* address_of(const c10::DataPtr& block) { return block.get(); }
 const void* address_of(const void* block) { return block; }
 
-[[gnu::hot, gnu::noinline, gnu::flatten]] void list(const Call& call, const void* address,
-                                                    size_t requested_bytes) {
-  const bool is_plain = call.pool == kNoPool && call.size > 0;
-  if (is_plain && ledger_of(call.device).list_packed(address, call.size, call.charge)) return;
+[[gnu::noinline]] void list_whole(const Call& call, const void* address, size_t requested_bytes) {
   Block block{call.size, static_cast<int64_t>(requested_bytes), call.charge};
   block.pool = call.pool;
   if (call.size > 0) pools::list(call.device, address, block);
+}
+
+void list(const Call& call, const void* address, size_t requested_bytes) {
+  if (unlikely(call.pool != kNoPool || call.size <= 0) ||
+      unlikely(!ledger_of(call.device).list_packed(address, call.size, call.charge))) {
+    list_whole(call, address, requested_bytes);
+  }
 }
 
 template <class Allocate>
@@ -80,15 +85,15 @@ template <class Allocate>
                                                Allocate allocate) try {
   const Charge charge = charge_for(size, caller, kGranuleBytes);
   Call call(Call::kAllocate, counter::device_for_allocation());
-  if (charge || is_observed.load(std::memory_order_relaxed) ||
+  if (likely(bool(charge)) || is_observed.load(std::memory_order_relaxed) ||
       call.device != counter::devices.home.load(std::memory_order_relaxed)) {
     call.is_about(Subject::kListed);
     call.charge = charge;
-    if (call.device >= 0) ledger_of(call.device).prepare_charge(charge);
+    if (likely(call.device >= 0)) ledger_of(call.device).prepare_charge(charge);
   }
   auto block = allocate();
-  if (call.is_special()) list(call, address_of(block), size);
-  if (pools::flags.bytes_are_stale.load(std::memory_order_relaxed)) pools::reconcile();
+  if (likely(call.is_special())) list(call, address_of(block), size);
+  if (unlikely(pools::flags.bytes_are_stale.load(std::memory_order_relaxed))) pools::reconcile();
   return block;
 } catch (const c10::OutOfMemoryError&) {
   report_if_unobserved(size);
@@ -145,8 +150,8 @@ void Shim::init(int device_count) {
 [[gnu::hot, gnu::flatten]] c10::DataPtr Shim::allocate(size_t size) {
   const void* const caller = __builtin_return_address(0);
   c10::DataPtr block =
-      mode::is_direct() ? allocate_uncached(size, caller) : allocate_cached(size, caller);
-  if (events::is_on.load(std::memory_order_relaxed) && size != 0) {
+      unlikely(mode::is_direct()) ? allocate_uncached(size, caller) : allocate_cached(size, caller);
+  if (unlikely(events::is_on.load(std::memory_order_relaxed)) && size != 0) {
     timing::device_last_allocated_on = block.device().index();
   }
   return block;

@@ -51,7 +51,7 @@ class Call {
   // An ordinary call is for an unlisted block on the home device.
   bool is_special() const noexcept { return subject != Subject::kUnlisted; }
   void is_about(Subject listed) noexcept {
-    if (!frees_are_checked.load(std::memory_order_relaxed)) frees_are_checked = true;
+    if (unlikely(!frees_are_checked.load(std::memory_order_relaxed))) frees_are_checked = true;
     subject = listed;
   }
 

@@ -8,17 +8,17 @@ namespace {
 
 void on_allocated_bytes(int64_t bytes) noexcept {
   const DeviceIndex home = devices.home.load(std::memory_order_relaxed);
-  if (frees_are_checked.load(std::memory_order_relaxed)) {
+  if (likely(frees_are_checked.load(std::memory_order_relaxed))) {
     auto& [call, freeing] = Call::this_thread();
-    if (call != nullptr && call->is_special()) {
+    if (call == nullptr && likely(freeing != nullptr)) {
+      return ledger_of(home).report_free(bytes, std::exchange(freeing, nullptr));
+    }
+    if (likely(call != nullptr && call->is_special())) {
       call->size = ledger_of(call->device).set_cached_allocated(bytes, call->subject, call->charge);
       return;
     }
-    if (call == nullptr && freeing != nullptr) {
-      return ledger_of(home).report_free(bytes, std::exchange(freeing, nullptr));
-    }
   }
-  if (home >= 0) ledger_of(home).set_cached_allocated(bytes, Subject::kUnlisted);
+  if (likely(home >= 0)) ledger_of(home).set_cached_allocated(bytes, Subject::kUnlisted);
 }
 
 void on_reserved_bytes(int64_t bytes) noexcept {

@@ -27,7 +27,7 @@ void free_natively(void* address, DeviceIndex device, const std::optional<Block>
   C10_CUDA_CHECK(cudaFree(address));  // a raw block from torch's own uncached path
 }
 
-DeviceIndex device_that_lists(const void* address) noexcept {
+[[gnu::noinline]] DeviceIndex device_that_lists(const void* address) noexcept {
   const counter::Devices& devices = counter::devices;
   if (!devices.several_are_used) {
     const DeviceIndex home = devices.home;
@@ -55,21 +55,23 @@ bool anything_is_due() noexcept {
 }
 
 // Returns false if the free needs care. That includes the workspaces that a graph may use.
-[[gnu::hot, gnu::noinline, gnu::flatten]] bool prepare_ordinary_free(const void* address) noexcept {
+bool prepare_ordinary_free(const void* address) noexcept {
   Call::Thread& thread = Call::this_thread();
   const bool is_nested = thread.innermost != nullptr || thread.freeing != nullptr;
-  if (is_nested || is_forked_child || anything_is_due() || mode::was_uncached() ||
-      direct::has_live_blocks()) {
+  if (unlikely(is_nested || is_forked_child || anything_is_due() || mode::was_uncached() ||
+               direct::has_live_blocks())) {
     return false;
   }
   const DeviceIndex home = counter::devices.home.load(std::memory_order_relaxed);
-  if (counter::devices.several_are_used || home < 0) return device_that_lists(address) < 0;
-  if (!ledger_of(home).prepare_free(address)) return false;
+  if (unlikely(counter::devices.several_are_used || home < 0)) {
+    return device_that_lists(address) < 0;
+  }
+  if (unlikely(!ledger_of(home).prepare_free(address))) return false;
   thread.freeing = address;
   return true;
 }
 
-[[gnu::noinline]] void free_with_care(void* address) try {
+[[gnu::cold, gnu::noinline]] void free_with_care(void* address) try {
   if (address == nullptr || is_forked_child) return;
   workspaces::take_over(address) ? free_unused_workspaces() : free_now(address, std::nullopt);
   give_back_what_is_due();
@@ -81,9 +83,10 @@ bool anything_is_due() noexcept {
 }  // namespace
 
 // An ordinary free is a tail call. See docs/architecture.md.
-[[gnu::hot]] void free_block(void* address) {
+[[gnu::hot, gnu::flatten]] void free_block(void* address) {
   const bool is_checked = frees_are_checked.load(std::memory_order_relaxed);
-  const bool is_ordinary = address != nullptr && (!is_checked || prepare_ordinary_free(address));
+  const bool is_ordinary =
+      address != nullptr && (unlikely(!is_checked) || prepare_ordinary_free(address));
   if (is_ordinary) return mode::native_deleter(address);
   free_with_care(address);
 }

@@ -11,7 +11,7 @@ void free_block(void* block);
 
 // Gives a block of the native allocator that deleter, if blocks are to carry it.
 inline void attach_to(c10::DataPtr& block) noexcept {
-  if (mode::wraps_deleters.load(std::memory_order_relaxed)) {
+  if (likely(mode::wraps_deleters.load(std::memory_order_relaxed))) {
     (void)block.compare_exchange_deleter(mode::native_deleter, free_block);
   }
 }
