@@ -14,7 +14,7 @@ import memwatch
 from memwatch._builds import cache
 from memwatch._settings import Settings
 from memwatch._shim import sources
-from tests import stand_in
+from tests import forks, stand_in
 from tests.job_server import INSIDE, JobServer
 
 pytest.register_assert_rewrite("tests.support")
@@ -34,6 +34,10 @@ def _keep_bytecode():
     compileall.compile_dir(Path(memwatch.__file__).parent, quiet=1)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--fresh", action="store_true", help="run as if every test were marked fresh")
+
+
 def pytest_sessionstart():
     if INSIDE in os.environ:
         return
@@ -44,6 +48,7 @@ def pytest_sessionstart():
             or name == "RANK"
         ):
             del os.environ[name]
+    os.environ["PYTHONUNBUFFERED"] = "1"
     _keep_bytecode()
     from memwatch._shim.library import load_library
 
@@ -53,6 +58,7 @@ def pytest_sessionstart():
 def pytest_sessionfinish():
     while _servers:
         _servers.popitem()[1].close()
+    forks.close_servers()
 
 
 def pytest_itemcollected(item):
@@ -66,6 +72,14 @@ def _backend_variables(node):
     return {} if node.get_closest_marker("gpu") else {"MEMWATCH_DEVICES": "cpu"}
 
 
+def is_fresh(node):
+    return node.config.option.fresh or node.get_closest_marker("fresh") is not None
+
+
+def preloaded_modules(node):
+    return tuple(sorted({name for mark in node.iter_markers("preload") for name in mark.args}))
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
     markers = list(pyfuncitem.iter_markers("job"))
@@ -74,11 +88,12 @@ def pytest_pyfunc_call(pyfuncitem):
     variables = dict(_backend_variables(pyfuncitem))
     for marker in reversed(markers):
         variables |= marker.kwargs
-    key = frozenset(variables.items())
+    preload = preloaded_modules(pyfuncitem)
+    key = frozenset(variables.items()), preload
     if key not in _servers:
         folder = pyfuncitem.funcargs["tmp_path_factory"].mktemp("jobs")
         environment = {**os.environ, "MEMWATCH_DIR": str(folder / "records"), **variables}
-        _servers[key] = JobServer(environment, folder)
+        _servers[key] = JobServer(environment, folder, preload)
     status, output = _servers[key].run(pyfuncitem.nodeid)
     if status != 0 or "1 passed" not in output or "memwatch: " in output:
         pytest.fail(f"The job ended with status {status}:\n{output}", pytrace=False)
@@ -134,9 +149,14 @@ def quick_compiler(tmp_path, real_build):
 
 
 class Python:
-    """Starts fresh interpreters on the test's backend, with records in a folder of the test's."""
+    """Starts programs on the test's backend, with records in a folder of the test's.
 
-    def __init__(self, environment, folder):
+    A program for this Python runs in a fork that has torch loaded, unless the test is `fresh`.
+    """
+
+    def __init__(self, environment, folder, is_fresh, preload):
+        self._is_fresh = is_fresh
+        self._preload = preload
         self._environment = environment
         self._folder = folder
         self.started = []
@@ -144,15 +164,20 @@ class Python:
     def start(self, *arguments, executable=sys.executable, **variables):
         """A variable given as None is unset."""
         environment = {**self._environment, **variables}
-        process = subprocess.Popen(
-            [executable, *map(str, arguments)],
-            env={name: str(value) for name, value in environment.items() if value is not None},
-            cwd=self._folder,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            text=True,
-        )
+        environment = {name: str(value) for name, value in environment.items() if value is not None}
+        arguments = [*map(str, arguments)]
+        if executable == sys.executable and not self._is_fresh and forks.can_stand_for(arguments):
+            process = forks.Fork(arguments, environment, self._folder, self._preload)
+        else:
+            process = subprocess.Popen(
+                [executable, *arguments],
+                env=environment,
+                cwd=self._folder,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                text=True,
+            )
         self.started.append(process)
         return process
 
@@ -185,14 +210,15 @@ def python(request, tmp_path, records):
         **os.environ,
         **_backend_variables(request.node),
         "MEMWATCH_DIR": str(records),
-        "PYTHONUNBUFFERED": "1",
         "COLUMNS": "300",
         "STARTED_FOR": str(tmp_path),
     }
     if request.node.get_closest_marker("stand_in"):
         (tmp_path / "board").mkdir()
         environment["STAND_IN_BOARD"] = str(tmp_path / "board")
-    launcher = Python(environment, tmp_path)
+    launcher = Python(
+        environment, tmp_path, is_fresh(request.node), preloaded_modules(request.node)
+    )
     yield launcher
     for process in launcher.started:
         process.kill()

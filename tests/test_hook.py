@@ -5,6 +5,8 @@ import pytest
 from memwatch._record.reader import read_folder
 from tests.support import MiB, figures_by_device, warnings_in
 
+pytestmark = pytest.mark.fresh
+
 LIST_MODULES = "import sys; print(*sys.modules)"
 ALLOCATE = "import torch; kept = torch.empty(1 << 20, dtype=torch.uint8)"
 

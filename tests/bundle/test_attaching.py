@@ -22,6 +22,8 @@ from tests.support import (
     warnings_in,
 )
 
+pytestmark = pytest.mark.fresh
+
 ALLOCATE = "import torch; kept = torch.empty(1 << 20, dtype=torch.uint8)"
 LOOK_AROUND = """
 import importlib.util, sys

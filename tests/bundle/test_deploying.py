@@ -11,6 +11,8 @@ from memwatch._record.reader import read_folder
 from tests.deploy.test_manifests import ROOT, load
 from tests.test_package import built
 
+pytestmark = pytest.mark.fresh
+
 JOB = {
     "apiVersion": "batch/v1",
     "kind": "Job",

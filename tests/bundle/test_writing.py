@@ -10,6 +10,8 @@ import pytest
 import memwatch
 from tests.support import eventually, scrape, values_of
 
+pytestmark = pytest.mark.fresh
+
 JOB = "import torch; kept = torch.empty(1 << 20, dtype=torch.uint8); print(); input()"
 
 

@@ -47,6 +47,7 @@ def test_a_stderr_that_the_job_redirects_gets_the_warnings(python, tmp_path):
     ],
     ids=["broken", "broken_with_sigpipe", "full"],
 )
+@pytest.mark.fresh
 def test_a_stderr_that_takes_nothing_changes_no_exit_status(python, spoil):
     code = f"""
 import os, signal
@@ -77,6 +78,7 @@ def test_a_job_that_closes_every_descriptor_is_still_watched(python, tmp_path, r
     assert max(Trace(timeline).counters["cpu allocated"]) == MiB
 
 
+@pytest.mark.fresh
 def test_the_jobs_table_holds_nothing_of_ours(python):
     code = "import os, torch; torch.ones(9); print(sorted(os.listdir('/proc/self/fd')))"
     watched = python.run_code(code, MEMWATCH_TIMELINE="traces")

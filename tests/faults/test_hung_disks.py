@@ -11,6 +11,8 @@ from memwatch._shim.toolchain import find_compiler
 from tests import stand_in
 from tests.support import eventually, warnings_in
 
+pytestmark = pytest.mark.fresh
+
 OPENING = """
 import gc, os, pathlib, signal, time, weakref
 signal.alarm(90)

@@ -76,6 +76,7 @@ def test_fork_spawn_and_forkserver_while_other_threads_allocate(python, cuda, mo
 
 
 @MODES
+@pytest.mark.fresh
 def test_an_exit_with_tensors_graphs_and_threads_alive(python, cuda, mode):
     assert warning_of(python.run_code(job(cuda, between=ALIVE), MEMWATCH=1, **mode)) == ""
 
@@ -102,6 +103,7 @@ def test_ctrl_c_reaches_the_job_wherever_it_lands(python, cuda, mode):
     assert warning_of(python.run_code(job(cuda, between=interrupted), MEMWATCH=1, **mode)) == ""
 
 
+@pytest.mark.fresh
 def test_ctrl_c_ends_the_job_as_it_would_have(python, device):
     process = python.start_code(job(device, between="input()"), MEMWATCH=1, **EVERYTHING)
     assert process.stdout.readline().strip() == small_job.result("cpu")
@@ -111,6 +113,7 @@ def test_ctrl_c_ends_the_job_as_it_would_have(python, device):
     assert (stderr.splitlines()[-1], warnings_in(stderr)) == ("KeyboardInterrupt", [])
 
 
+@pytest.mark.fresh
 def test_a_job_that_joins_every_thread_and_blocks_a_signal_notices_none_of_ours(
     python, cuda, tmp_path
 ):

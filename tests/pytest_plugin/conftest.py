@@ -1,9 +1,13 @@
+import os
 import re
 import textwrap
+from pathlib import Path
 
 import pytest
 
 from tests import stand_in
+from tests.conftest import is_fresh, preloaded_modules
+from tests.forks import Fork
 
 PRELUDE = """
 import unittest, pytest, torch
@@ -12,6 +16,21 @@ KEPT = []
 def block(mib, device=DEVICE):
     return torch.empty(int(mib * 2**20), dtype=torch.uint8, device=device)
 """
+
+
+def run_in_a_fork(pytester, options, preload):
+    """As pytester.runpytest_subprocess() does in a new interpreter."""
+    arguments = ["-m", "pytest", f"--basetemp={pytester.path / 'temporary'}", *map(str, options)]
+    path = os.pathsep.join([str(pytester.path), os.environ.get("PYTHONPATH", "")]).rstrip(
+        os.pathsep
+    )
+    with Fork(arguments, {**os.environ, "PYTHONPATH": path}, Path.cwd(), preload) as process:
+        try:
+            stdout, stderr = process.communicate(timeout=400)
+        finally:
+            process.kill()
+    print(stdout, stderr)
+    return pytest.RunResult(process.returncode, stdout.splitlines(), stderr.splitlines(), 0)
 
 
 @pytest.fixture
@@ -26,7 +45,11 @@ def run(pytester, monkeypatch, request, records):
 
     def run(code, *options, device="cpu", prelude=PRELUDE):
         pytester.makepyfile(test_it=f"DEVICE = {device!r}{prelude}{textwrap.dedent(code)}")
-        result = pytester.runpytest_subprocess("-rA", "--show-capture=no", *options, timeout=400)
+        options = "-rA", "--show-capture=no", *options
+        if is_fresh(request.node):
+            result = pytester.runpytest_subprocess(*options, timeout=400)
+        else:
+            result = run_in_a_fork(pytester, options, preloaded_modules(request.node))
         result.failed = set(re.findall(r"^(?:FAILED|ERROR) \S+?::(\S+)", result.stdout.str(), re.M))
         return result
 

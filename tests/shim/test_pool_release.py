@@ -244,6 +244,7 @@ def test_a_late_start_leaves_inductors_blocks_with_their_deleter(python, cuda):
 
 
 @pytest.mark.parametrize("no_caching", [0, 1])
+@pytest.mark.fresh
 def test_the_interpreter_can_exit_with_graphs_and_their_tensors_alive(python, cuda, no_caching):
     code = """
         import torch

@@ -167,6 +167,7 @@ PATCHES = {
 @pytest.mark.stand_in
 @pytest.mark.parametrize("is_first", [True, False], ids=["before_torch", "after_torch"])
 @pytest.mark.parametrize("library", PATCHES)
+@pytest.mark.fresh
 def test_a_job_of_green_threads_is_served_copied_and_reported(
     python, port, tmp_path, library, is_first
 ):
@@ -194,6 +195,7 @@ def test_a_job_of_green_threads_is_served_copied_and_reported(
 
 
 @pytest.mark.stand_in
+@pytest.mark.fresh
 def test_gunicorn_with_gevent_and_a_preloaded_model(python, port, tmp_path):
     (tmp_path / "app.py").write_text(
         "import torch\n"

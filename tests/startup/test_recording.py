@@ -90,6 +90,7 @@ def test_a_killed_job_has_ended_though_its_forked_child_lives_on(python, records
     assert figures_by_device(only_entry(records))["cpu"]["peak_allocated_bytes"] == MiB
 
 
+@pytest.mark.fresh
 def test_a_forked_childs_exit_leaves_the_parents_record_alone(python, records):
     code = f"""
         {HOLD}

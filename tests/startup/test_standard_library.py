@@ -2,6 +2,8 @@
 
 import pytest
 
+pytestmark = pytest.mark.fresh
+
 # torch comes first, since importing it changes the standard library in ways of its own.
 COMPARE = """
 import asyncio, concurrent.futures.process, logging, multiprocessing.popen_fork, signal, socket

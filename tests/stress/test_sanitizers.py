@@ -11,6 +11,8 @@ from memwatch._shim import build, toolchain
 from tests import stand_in
 from tests.stress.hammer import build_hammer
 
+pytestmark = pytest.mark.fresh
+
 PROGRAM = Path(__file__).parents[1] / "programs/everything_at_once.py"
 # Neither Python nor torch is built with the sanitizer, so their own accesses are left out. The
 # shim's state is never freed, on purpose.
