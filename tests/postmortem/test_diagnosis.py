@@ -17,6 +17,8 @@ from tests.postmortem.test_reports import reports_in, run, said
 from tests.programs import healthy_jobs, reported_ooms
 from tests.support import IS_TORCH_2_9, eventually, scrape, start_server, values_of, warnings_in
 
+pytestmark = pytest.mark.preload("torch._dynamo")
+
 # The stand-in has no cuBLASLt.
 PLAIN_MATMULS = {"DISABLE_ADDMM_CUDA_LT": 1}
 

@@ -55,6 +55,7 @@ def run(python, code, status=0, **variables):
         ("weights_in_a_pool", "too large", "The live tensors"),
     ],
 )
+@pytest.mark.preload("torch._dynamo")
 def test_each_cause_gets_its_verdict(python, records, cuda, request, job, verdict, named):
     share = [0.04] if request.node.get_closest_marker("gpu") else []  # tests share a real GPU
     if IS_TORCH_2_9 and job.startswith(("large_batch", "losses", "running")):
@@ -130,6 +131,7 @@ def test_a_request_that_torch_rejects_beforehand_is_counted_and_reported(python,
 
 @pytest.mark.stand_in
 @pytest.mark.parametrize("no_caching", [0, 1])
+@pytest.mark.preload("torch._dynamo")
 def test_the_gpu_is_split_into_its_parts(python, records, tmp_path, no_caching):
     code = """
 weight = torch.nn.Parameter(block(64).view(torch.float32))

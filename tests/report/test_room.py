@@ -8,6 +8,8 @@ from tests.programs import real_models
 from tests.report.test_history import processes
 from tests.support import MiB
 
+pytestmark = pytest.mark.preload("torch._dynamo")
+
 JOB = """
 import sys, torch
 torch.cuda.set_per_process_memory_fraction(2**30 / torch.cuda.mem_get_info()[1])

@@ -91,6 +91,7 @@ def test_no_mode_adds_a_graph_break_a_recompile_or_a_warning(python, tmp_path):
 
 
 @pytest.mark.job
+@pytest.mark.preload("torch._dynamo")
 def test_a_timeline_begun_after_compiling_recompiles_nothing_and_shows_regions(path):
     counter, inner = CompileCounterWithBackend("aot_eager"), model_of(a=nn.Linear(4, 4))
     model = model_of(eager=nn.Tanh(), fast=torch.compile(inner, backend=counter))
@@ -117,6 +118,7 @@ def test_a_timeline_begun_after_compiling_recompiles_nothing_and_shows_regions(p
 )
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.job
+@pytest.mark.preload("torch._dynamo")
 def test_inductor_compiles_the_calls_whole_and_no_figure_is_wrong(mode, device):
     decorator, made_outside = memwatch.scope("decorated"), memwatch.scope("outside")
     double = decorator(lambda source: source * 2)
@@ -153,6 +155,7 @@ def test_inductor_compiles_the_calls_whole_and_no_figure_is_wrong(mode, device):
 
 @pytest.mark.job
 @pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.preload("torch._dynamo")
 def test_a_snapshot_in_compiled_code_is_live_or_a_clear_error():
     def step(source):
         with memwatch.scope("broken"):
@@ -174,6 +177,7 @@ def test_a_snapshot_in_compiled_code_is_live_or_a_clear_error():
 
 
 @pytest.mark.job(MEMWATCH_MODULES="1")
+@pytest.mark.preload("torch._dynamo")
 def test_other_tracers_and_copies_see_the_model_as_it_is():
     model, source = model_of(a=nn.Linear(4, 4), b=nn.ReLU()), torch.ones(4)
     expected, has_torchscript = model(source), torch.__version__ < "2.16"
