@@ -11,7 +11,7 @@ QUICK := $(addprefix tests/, exporter host native postmortem profile/test_stored
 	job/test_scopes.py job/test_snapshots.py shim/test_claims.py shim/test_forwarding.py \
 	shim/test_interface.py shim/test_toolchain.py test_docs.py test_settings.py test_sizes.py)
 
-.PHONY: demo quick test stress test-gpu lint lint-sources lint-shim benchmark dashboard tools
+.PHONY: demo quick test stress stress-short test-gpu lint lint-sources lint-shim benchmark dashboard tools
 .PHONY: compile_commands.json flame-graph wheel
 
 demo: $(VENV)/installed
@@ -25,6 +25,9 @@ test: tools $(VENV)/installed $(SCHEMA)/node_modules
 
 stress: $(VENV)/installed
 	$(PYTEST) -m 'stress and not gpu' $(PYTEST_ARGS)
+
+stress-short: $(VENV)/installed
+	$(PYTEST) -m 'stress and not long and not gpu' $(PYTEST_ARGS)
 
 test-gpu: $(VENV)/installed-gpu
 	$(PYTEST) -m 'gpu and not whole_gpu' $(PYTEST_ARGS)

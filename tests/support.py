@@ -27,6 +27,7 @@ from tests import stand_in
 
 MiB = 1 << 20
 IS_TORCH_2_9 = torch.__version__.startswith("2.9.")
+LONG = [pytest.mark.stress, pytest.mark.long]  # the marks of a test's long form
 
 PROCESS = layout.Process(
     process_uid="0123456789ab",

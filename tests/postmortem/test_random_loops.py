@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.programs import random_loops
-from tests.support import IS_TORCH_2_9
+from tests.support import IS_TORCH_2_9, LONG
 
 
 @pytest.mark.stand_in
@@ -15,7 +15,7 @@ from tests.support import IS_TORCH_2_9
     [
         range(20),
         range(20, 40),
-        *(pytest.param(range(n, n + 100), marks=pytest.mark.stress) for n in range(100, 500, 100)),
+        *(pytest.param(range(n, n + 100), marks=LONG) for n in range(100, 500, 100)),
     ],
     ids=str,
 )

@@ -1,7 +1,6 @@
 import os
 import re
 import textwrap
-from pathlib import Path
 
 import pytest
 
@@ -21,10 +20,8 @@ def block(mib, device=DEVICE):
 def run_in_a_fork(pytester, options, preload):
     """As pytester.runpytest_subprocess() does in a new interpreter."""
     arguments = ["-m", "pytest", f"--basetemp={pytester.path / 'temporary'}", *map(str, options)]
-    path = os.pathsep.join([str(pytester.path), os.environ.get("PYTHONPATH", "")]).rstrip(
-        os.pathsep
-    )
-    with Fork(arguments, {**os.environ, "PYTHONPATH": path}, Path.cwd(), preload) as process:
+    path = os.pathsep.join(filter(None, [os.getcwd(), os.environ.get("PYTHONPATH")]))
+    with Fork(arguments, {**os.environ, "PYTHONPATH": path}, os.getcwd(), preload) as process:
         try:
             stdout, stderr = process.communicate(timeout=400)
         finally:

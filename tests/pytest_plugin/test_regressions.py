@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import MiB
+from tests.support import LONG, MiB
 
 SAMPLE = Path(__file__).with_name("version-1.json")
 SUITE = """
@@ -153,7 +153,7 @@ def test_mapped_weights_are_said_to_be_uncounted(run):
     result.stdout.fnmatch_lines(lines, consecutive=True)
 
 
-@pytest.mark.parametrize("count", [5, pytest.param(200, marks=pytest.mark.stress)])
+@pytest.mark.parametrize("count", [5, pytest.param(200, marks=LONG)])
 def test_an_unchanged_suite_in_random_order_never_fails(python, tmp_path, device, count):
     programs = Path(__file__).parents[1] / "programs"
     shutil.copy(programs / "unchanged_suite.py", tmp_path / "test_suite.py")

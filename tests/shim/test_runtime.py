@@ -8,6 +8,7 @@ import pytest
 from memwatch._builds import cache
 from memwatch._settings import Settings
 from memwatch._shim import sources, toolchain
+from tests import stand_in
 from tests.support import warnings_in
 
 
@@ -27,16 +28,16 @@ def test_the_shim_needs_no_newer_library_than_torch_does(real_build):
 
 
 @pytest.mark.stand_in
-def test_a_build_by_clang_is_installed_and_counts(python, tmp_path):
+def test_a_build_by_clang_is_installed_and_counts(python):
     code = """
         import memwatch, torch
         torch.empty(1 << 20, dtype=torch.uint8, device="cuda")
         print(memwatch.snapshot().peak_allocated_bytes)
     """
-    done = python.run_code(code, MEMWATCH=1, CXX="clang++", MEMWATCH_CACHE_DIR=tmp_path / "cache")
+    folder = stand_in.BUILD_DIR / "clang"  # kept, so that only a change to the C++ compiles again
+    done = python.run_code(code, MEMWATCH=1, CXX="clang++", MEMWATCH_CACHE_DIR=folder)
     assert (done.stdout, warnings_in(done.stderr)) == (f"{1 << 20}\n", [])
-    (built,) = (tmp_path / "cache").glob("*.so")
-    assert b"clang version" in built.read_bytes()
+    assert b"clang version" in (folder / sources.library_name()).read_bytes()
 
 
 def test_a_build_that_needs_a_newer_library_costs_one_line_with_the_cure(python, tmp_path):

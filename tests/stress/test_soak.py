@@ -1,4 +1,4 @@
-"""100 million allocations from 8 threads, scraped throughout."""
+"""Millions of allocations from 8 threads, scraped throughout."""
 
 import json
 import os
@@ -6,11 +6,11 @@ import os
 import pytest
 
 from tests.stress.hammer import build_hammer
-from tests.support import MiB, eventually, scrape, start_server, values_of
+from tests.support import LONG, MiB, eventually, scrape, start_server, values_of
 
 pytestmark = pytest.mark.stress
 
-ROUNDS, THREADS, EACH = 20, 8, 625_000
+ROUNDS, THREADS = 20, 8
 
 JOB = f"""
 import ctypes, json, os, sys, threading, torch, memwatch
@@ -28,7 +28,7 @@ def read():
 print(); input()
 resident = []
 for _ in range({ROUNDS}):
-    hammer(len(gpus), {THREADS}, ctypes.c_int64({EACH}))
+    hammer(len(gpus), {THREADS}, ctypes.c_int64(int(sys.argv[2])))
     resident.append(int(open("/proc/self/statm").read().split()[1]))
 done.set(), reader.join()
 assert not torn, torn[:3]
@@ -50,11 +50,13 @@ input()
 """
 
 
+@pytest.mark.parametrize("millions", [10, pytest.param(100, marks=LONG)])
 def test_the_figures_end_equal_to_torchs_with_no_torn_read_and_flat_host_memory(
-    python, tmp_path, cuda
+    python, tmp_path, cuda, millions
 ):
     _, url = start_server(python)
-    job = python.start("-c", JOB, build_hammer(tmp_path), MEMWATCH=1)
+    each = millions * 1_000_000 // (ROUNDS * THREADS)
+    job = python.start("-c", JOB, build_hammer(tmp_path), each, MEMWATCH=1)
     assert job.stdout.readline(), job.stderr.read()
     eventually(lambda: "allocated_bytes" in values_of(scrape(url), device=cuda))
     print(file=job.stdin, flush=True)
@@ -73,10 +75,10 @@ def test_the_figures_end_equal_to_torchs_with_no_torn_read_and_flat_host_memory(
 
     eventually(check_a_scrape, seconds=1500)
     assert counts == sorted(counts)
-    assert len(set(counts)) > 50
+    assert len(set(counts)) > millions / 2
 
     theirs, resident_pages = json.loads((tmp_path / "result").read_text())
-    assert sum(figures["allocations"] - 1 for figures in theirs.values()) == 100_000_000
+    assert sum(figures["allocations"] - 1 for figures in theirs.values()) == millions * 1_000_000
     for device, figures in theirs.items():
         figures["allocations_total"] = figures.pop("allocations")
         eventually(
