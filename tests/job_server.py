@@ -6,6 +6,7 @@ and forks for every test.
 
 import faulthandler
 import gc
+import importlib
 import json
 import os
 import sys
@@ -17,6 +18,15 @@ from tests.forks import Fork
 
 INSIDE = "INSIDE_A_TEST_JOB"
 TIMEOUT_SECONDS = 240
+# What each test's process would otherwise import for itself.
+SHARED_MODULES = [
+    "torch",
+    "filelock",
+    "hypothesis.stateful",
+    "pdb",
+    "prometheus_client.parser",
+    "xml.etree.ElementTree",
+]
 
 
 class JobServer:
@@ -48,9 +58,8 @@ def _run_test(node_id, log):
 
 if __name__ == "__main__":
     gc.disable()  # all that is imported stays
-    import hypothesis.stateful  # noqa: F401
-    import torch  # noqa: F401
-
+    for name in SHARED_MODULES:
+        importlib.import_module(name)
     gc.freeze()  # or every test's process would walk all of these objects, several times
     gc.enable()
     for request in sys.stdin:
