@@ -1,5 +1,6 @@
 """A torch that the shim cannot forward whole is refused."""
 
+import shlex
 import shutil
 
 import pytest
@@ -85,7 +86,10 @@ def test_a_method_that_the_names_miss_is_caught_before_the_shim_goes_in(python, 
         kept = torch.empty(128, device="cuda")
         print(memwatch.snapshot().allocated_bytes)
     """
-    done = python.run_code(code, MEMWATCH_CACHE_DIR=tmp_path / "cache")
+    compiler = tmp_path / "compiler"  # which saves time by not optimizing
+    compiler.write_text(f'#!/bin/sh\nexec {shlex.join(toolchain.find_compiler())} "$@" -O0\n')
+    compiler.chmod(0o755)
+    done = python.run_code(code, MEMWATCH_CACHE_DIR=tmp_path / "cache", CXX=compiler)
     (line,) = warnings_in(done.stderr)
     assert "has a virtual method (number" in line
     assert done.stdout == "512\n"

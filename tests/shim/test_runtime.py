@@ -27,6 +27,7 @@ def test_the_shim_needs_no_newer_library_than_torch_does(real_build):
     assert shims["CXXABI"] <= torchs["CXXABI"]
 
 
+@pytest.mark.stress
 @pytest.mark.stand_in
 def test_a_build_by_clang_is_installed_and_counts(python):
     code = """
