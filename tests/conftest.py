@@ -38,6 +38,12 @@ def pytest_addoption(parser):
     parser.addoption("--fresh", action="store_true", help="run as if every test were marked fresh")
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """One more than there are cores, since many tests spend their time waiting for a job."""
+    return len(os.sched_getaffinity(0)) + 1
+
+
 def pytest_sessionstart():
     if INSIDE in os.environ:
         return
