@@ -223,6 +223,7 @@ def test_an_oom_is_recorded_even_if_the_job_dies_at_once(python, records, device
     assert figures_by_device(only_entry(records))[device]["ooms"] == 1
 
 
+@pytest.mark.fresh
 def test_a_forked_childs_exit_leaves_the_parents_record_alone(python, records, device):
     code = f"""
         import os, torch

@@ -1,6 +1,7 @@
 #include "record/host_memory.h"
 
 #include <fcntl.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -33,6 +34,12 @@ int64_t number_after(const std::string& text, const std::string& key, int64_t un
 
 int64_t HostMemory::resident_bytes() {
   return number_after(text_of_file("/proc/self/statm"), " ", sysconf(_SC_PAGESIZE));
+}
+
+int64_t HostMemory::highest_resident_bytes() {
+  rusage usage{};
+  getrusage(RUSAGE_THREAD, &usage);  // the size is the process's, with no sum over its threads
+  return usage.ru_maxrss * 1024;
 }
 
 int64_t HostMemory::available_bytes() {

@@ -14,6 +14,7 @@ class HostMemory {
   explicit HostMemory(std::string cgroup) : cgroup_(std::move(cgroup)) {}
 
   static int64_t resident_bytes();
+  static int64_t highest_resident_bytes();  // which opens no file
   static int64_t available_bytes();
   // Without cached files, which fill any limit and are given up before anyone is killed.
   int64_t cgroup_used_bytes() const;

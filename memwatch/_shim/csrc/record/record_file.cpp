@@ -22,6 +22,7 @@ enum : uint32_t {
   kHasSummary = 16,
   kAnswers = 32
 };
+constexpr int64_t kFastGrowthBytes = 16 << 20;  // of resident memory
 constexpr size_t kModulesShown = 20;
 // As in memwatch/_record/layout.py: room for a device's entries, and for so many devices'.
 constexpr size_t kModuleRoom = (kModulesShown + 1) * (12 + labels::kMaxBytes);
@@ -87,7 +88,7 @@ int64_t RecordFile::history_offset(size_t series) const {
 // enough to be killed within that.
 void RecordFile::write_host(uint32_t unix_seconds, Occasion occasion) {
   const int64_t resident = HostMemory::resident_bytes();
-  const bool is_growing = resident > past.resident_when_read + (16 << 20);
+  const bool is_growing = resident > past.resident_when_read + kFastGrowthBytes;
   if (is_growing || unix_seconds != past.host_read_seconds) {
     past.host_read_seconds = unix_seconds;
     past.resident_when_read = resident;
@@ -123,7 +124,26 @@ void RecordFile::write_profile(Occasion occasion) {
 
 bool RecordFile::take_question() noexcept { return file_.clear_mode(S_IXUSR); }
 
+// Writing at each tick takes about 0.4% of a core. While a job is in the middle of steps that reach
+// nothing new, most ticks would only show one more instant of a step. The ledgers keep the
+// extremes.
+bool RecordFile::can_skip_tick() noexcept {
+  constexpr int64_t kBusyAllocations = 256, kMostSkipped = 4;
+  int64_t allocations = 0, sum_of_highs = HostMemory::highest_resident_bytes() / kFastGrowthBytes;
+  for (const int device : devices_) {
+    if (!ledger_of(device).is_used()) continue;
+    const Figures now = ledger_of(device).read(kLifetimeWindow);
+    allocations += now.allocations;
+    sum_of_highs += now.peak_allocated_bytes + now.peak_reserved_bytes + now.ooms;
+  }
+  const bool is_busy = allocations - std::exchange(allocations_, allocations) >= kBusyAllocations;
+  const bool has_news = std::exchange(sum_of_highs_, sum_of_highs) != sum_of_highs;
+  ticks_skipped_ = is_busy && !has_news && ticks_skipped_ < kMostSkipped ? ticks_skipped_ + 1 : 0;
+  return ticks_skipped_ > 0;
+}
+
 const char* RecordFile::write(Occasion occasion) noexcept try {
+  if (occasion == kTick && can_skip_tick()) return nullptr;
   const bool has_modules = profile::shows_modules;
   const std::chrono::nanoseconds now = std::chrono::system_clock::now().time_since_epoch();
   const uint32_t unix_seconds = now.count() / 1'000'000'000;

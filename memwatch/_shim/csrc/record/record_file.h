@@ -30,6 +30,7 @@ class RecordFile {
   static void forget_parents_past();
 
  private:
+  bool can_skip_tick() noexcept;
   size_t section_bytes() const;
   void write_profile(Occasion occasion);
   int64_t history_offset(size_t series) const;
@@ -38,6 +39,8 @@ class RecordFile {
   OwnFile file_;
   const int64_t offset_;
   const std::vector<int> devices_;
+  // As of the last tick.
+  int64_t allocations_ = 0, sum_of_highs_ = 0, ticks_skipped_ = 0;
 };
 
 }  // namespace memwatch

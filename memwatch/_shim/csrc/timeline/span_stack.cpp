@@ -29,7 +29,7 @@ constexpr int kNoPass = -1;
 struct Call {
   uint32_t serial = 0, parent = 0;  // 0 is no call
   Label label = kNoModule;
-  bool is_wrapped = false;
+  bool is_wrapped = false, is_wrapper = false;
 };
 
 // The latest calls, of all threads.
@@ -66,7 +66,7 @@ struct Frame {
   Span span;
   int depth = 0;  // in modules
   bool hides_modules = false;
-  bool is_call = false, is_wrapper = false;
+  bool is_call = false;
   int pass = kNoPass;
   Call call{};  // this call, or the one that this is the backward of
 };
@@ -198,11 +198,10 @@ Place entering(Begin begin) noexcept try {
 
 void push_call(Thread& thread, Label label, bool is_wrapper = false) {
   thread.note_new_nodes();
-  const bool is_wrapped = !thread.frames.empty() && thread.frames.back().is_wrapper;
+  const bool is_wrapped = !thread.frames.empty() && thread.frames.back().call.is_wrapper;
   Frame& frame = thread.push(label, Phase::kForward, is_wrapped ? 0 : 1);
-  frame.call = {0, 0, label, is_wrapped};
+  frame.call = {0, 0, label, is_wrapped, is_wrapper};
   frame.is_call = true;
-  frame.is_wrapper = is_wrapper;
 }
 
 }  // namespace
@@ -285,8 +284,9 @@ bool begin_node(const void* node, int pass, uint64_t forward_thread,
 
 void end_node(const void* node) noexcept {
   Thread* const thread = registration.thread.get();
-  if (thread && !thread->nodes.empty() && thread->nodes.back().node == node)
+  if (thread && !thread->nodes.empty() && thread->nodes.back().node == node) {
     thread->nodes.pop_back();
+  }
 }
 
 void end_pass(int pass) noexcept try {
