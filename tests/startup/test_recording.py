@@ -57,20 +57,20 @@ def test_a_record_that_is_slowly_replaced_is_not_taken_for_deleted(python, recor
 
 
 @pytest.mark.job(MEMWATCH="1")
-def test_a_job_that_keeps_allocating_is_recorded_with_its_peaks_and_its_level(device):
+def test_a_job_that_keeps_allocating_is_recorded_with_its_peaks_and_its_level(cuda):
     def works_until(figure, size_bytes):
         for _ in range(1000):
-            blocks = [block(1 / 1024, device) for _ in range(2000)]
+            blocks = [block(1 / 1024, cuda) for _ in range(2000)]
             del blocks
-            if size_bytes <= figures_by_device(own_entries()[0]).get(device, {}).get(figure, 0):
+            if size_bytes <= figures_by_device(own_entries()[0]).get(cuda, {}).get(figure, 0):
                 return True
 
-    block(64, device)
+    block(64, cuda)
     eventually(own_entries)
     assert works_until("peak_allocated_bytes", 64 * MiB)
-    kept = block(32, device)  # which makes no new peak
+    kept = block(32, cuda)  # which makes no new peak
     assert works_until("allocated_bytes", kept.nbytes)
-    block(96, device)
+    block(96, cuda)
     assert works_until("recent_peak_allocated_bytes", 128 * MiB)
 
 
