@@ -96,6 +96,7 @@ def test_the_file_stays_within_a_mib_and_keeps_its_largest_sites(python, tmp_pat
         assert [site.line for site in sites[:2]] == ["(other)", "8999.py:1"]
 
 
+@pytest.mark.fresh
 def test_the_metrics_and_the_pprof_routes_follow_live_jobs(python, tmp_path, records):
     jobs = [start(python, tmp_path, JOB, RANK=rank, MEMWATCH_JOB="a job") for rank in (0, 1)]
     _, closed = start_server(python)
