@@ -4,7 +4,6 @@ import _thread
 import errno
 import mmap
 import signal
-import threading
 import time
 from collections.abc import Callable
 from importlib.machinery import BuiltinImporter, ModuleSpec
@@ -97,9 +96,10 @@ def call_with_timeout(work: Callable[[], _Result], seconds: float = TIMEOUT_SECO
 
 def is_idle(ident: int) -> bool:
     """Whether a live thread stays asleep and uses no CPU while this one lets go of the GIL."""
-    native_id = next((t.native_id for t in threading.enumerate() if t.ident == ident), None)
     try:
         clock = time.pthread_getcpuclockid(ident)
+        # How Linux numbers a thread's clock. After a fork, Thread.native_id can be the parent's.
+        native_id = ~(clock >> 3)
         before = time.clock_gettime_ns(clock)
         time.sleep(_IDLE_SECONDS)
         state = Path(f"/proc/self/task/{native_id}/stat").read_bytes().rpartition(b") ")[2]

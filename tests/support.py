@@ -127,6 +127,10 @@ def warnings_in(stderr):
     return [line for line in stderr.splitlines() if line.startswith("memwatch: ")]
 
 
+def holders_summary(found):
+    return [(h.size_bytes // MiB, h.count, h.held_by.split(" at ")[0]) for h in found]
+
+
 def figures_by_device(entry):
     return {device.name: figures for device, figures in entry.record.figures.items()}
 

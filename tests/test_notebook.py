@@ -53,7 +53,9 @@ def test_a_cell_says_its_peak_and_what_it_kept_when_that_is_much(cell, device):
         *("allocated", "40.00 MiB", "100.00 MiB"),
     ]
     _, shown = cell("held = {'<b>': kept}; del kept; memwatch.holders()")
-    assert texts_in(shown["text/html"])[-2:] == ["uint8[41943040]", "held[&#x27;&lt;b&gt;&#x27;]"]
+    shape, held_by, allocated_by = texts_in(shown["text/html"])[-3:]
+    assert (shape, held_by) == ("uint8[41943040]", "held[&#x27;&lt;b&gt;&#x27;]")
+    assert allocated_by.endswith(" in &lt;module&gt;")
 
     assert cell("%reload_ext memwatch")[0] == []
     (freed,) = cell("del held")[0]

@@ -6,6 +6,7 @@ from memwatch._holders import roots
 from memwatch._holders.tensors import PARAMETER, STATE
 from memwatch._postmortem.evidence import OTHER_TENSORS, Cause, Evidence, Pile, SiteUse
 from memwatch._postmortem.leaks import MANY, grouped, leak, origin, plain_piles
+from memwatch._record.profile import Frame
 from memwatch._record.trend import find_growth, never_given_back
 from memwatch._sizes import format_size
 from memwatch._text import plural
@@ -43,6 +44,10 @@ def growing_sites(pile: Pile) -> list[SiteUse]:
     return uses if has_most and has_grown else []
 
 
+def _users_frames(use: SiteUse) -> tuple[Frame, ...]:
+    return tuple(frame for frame in use.site.stack if not frame.is_library)
+
+
 def _is_filled_in_one_go(uses: list[SiteUse], evidence: Evidence) -> bool:
     """As a cache of a fixed size is: a loop that ends, and that does nothing but fill caches."""
     ages = [use.age for use in uses if use.age]
@@ -50,8 +55,8 @@ def _is_filled_in_one_go(uses: list[SiteUse], evidence: Evidence) -> bool:
     if is_endless or not ages or any(use.site.phase for use in uses):
         return False
     span: int = max(age.last_allocation for age in ages) - min(age.first_birth for age in ages)
-    lines = {use.site.line for use in evidence.sites if use.grown_bytes}
-    filling = (use for use in evidence.sites if use.site.line in lines and not use.site.phase)
+    lines = {_users_frames(use) for use in evidence.sites if use.grown_bytes}
+    filling = (use for use in evidence.sites if _users_frames(use) in lines and not use.site.phase)
     return span < sum(use.ever_count for use in filling)
 
 

@@ -47,7 +47,7 @@ class _FollowedStep:
             result = self._step(*args, **kwargs)
         finally:
             member.is_updating = False
-            counting.library().leave_optimizer(*outer)
+            _leave(outer)
         _count_update(member)
         return result
 
@@ -105,7 +105,7 @@ def _follow(optimizer: Optimizer) -> None:
 
 @never_compiled
 def _begin(optimizer: Optimizer, member: Member, closure: object) -> tuple[int, int]:
-    """Returns what leave_optimizer() takes."""
+    """Returns what _leave() takes."""
     if not member.has_updated:
         _note_state(optimizer)
     # The innermost function, since the step may share a decorator's code.
@@ -113,6 +113,11 @@ def _begin(optimizer: Optimizer, member: Member, closure: object) -> tuple[int, 
     code: CodeType | None = functions[-1].__code__ if functions else None
     outer: tuple[int, int] = counting.library().enter_optimizer(type(optimizer).__name__, code)
     return outer
+
+
+@never_compiled
+def _leave(outer: tuple[int, int]) -> None:
+    counting.library().leave_optimizer(*outer)
 
 
 @never_compiled

@@ -10,12 +10,11 @@ import torch
 from torch import nn
 
 import memwatch
-from tests.holders.test_holders import summary
 from tests.job.test_model import run_on
 from tests.job.test_scopes import figures
 from tests.profile.sites import check_sums, lines_now_and_at_the_peak
 from tests.startup.test_recording import only_entry, start_and_wait
-from tests.support import MiB, block, eventually, figures_by_device, own_entries
+from tests.support import MiB, block, eventually, figures_by_device, holders_summary, own_entries
 
 KEPT = []
 
@@ -180,7 +179,7 @@ def test_the_largest_come_first_with_what_keeps_them(device):
     views = {"part": whole[0]}
     found = memwatch.holders(device, limit=4)
     place = "in test_the_largest_come_first_with_what_keeps_them()"
-    assert summary(found) == [
+    assert holders_summary(found) == [
         (32, 1, f"whole, {place}"),
         (20, 10, f"{__name__}.KEPT[*]"),
         (16, 1, f"trainer.0.weight, {place}"),
@@ -190,9 +189,11 @@ def test_the_largest_come_first_with_what_keeps_them(device):
     assert (
         repr(found).splitlines()[1].startswith(f"  20.00 MiB  {device}  10 x uint8[2097152], held")
     )
-    assert summary(memwatch.holders(limit=1)) == summary(found[:1])
+    assert holders_summary(memwatch.holders(limit=1)) == summary(found[:1])
     del whole
-    assert summary(memwatch.holders(device, limit=1)) == [(32, 1, f"views['part'], {place}")]
+    assert holders_summary(memwatch.holders(device, limit=1)) == [
+        (32, 1, f"views['part'], {place}")
+    ]
     del views
 
 

@@ -1,4 +1,5 @@
 import os
+import struct
 import urllib.request
 from pathlib import Path
 
@@ -11,7 +12,8 @@ from memwatch._exporter.collector import RecordCollector
 from memwatch._exporter.server import serving
 from memwatch._host.nvml import Gpu, UnreadableGpu
 from memwatch._host.processes import start_ticks
-from memwatch._record.layout import Device
+from memwatch._record.history import SERIES_BYTES
+from memwatch._record.layout import Device, history_offset
 from memwatch._record.statistics import STATISTIC_NAMES
 from tests.support import (
     GPU0,
@@ -19,6 +21,7 @@ from tests.support import (
     parse_metrics,
     promtool,
     running,
+    sealed,
     values_of,
     write_ended,
 )
@@ -46,12 +49,33 @@ def collect(folder, now=1010):
     return parse_metrics(exposition(folder, now))
 
 
+def write_floors(path, floors):
+    """The history of the record's one device, a second for each floor."""
+    samples = (struct.pack("<I4q", 900 + n, *[floor] * 4) for n, floor in enumerate(floors))
+    with path.open("r+b") as file:
+        file.seek(history_offset(file.read())[0] + SERIES_BYTES)
+        file.write(b"".join(map(sealed, samples)).ljust(SERIES_BYTES, b"\0"))
+
+
+@pytest.mark.parametrize(
+    ("floors", "rates"),
+    [([n << 20 for n in range(100)], [1 << 20]), ([1 << 30] * 100, [0]), ([0, 1 << 30], [])],
+    ids=["leaking", "steady", "too short"],
+)
+def test_the_leak_rate_is_that_of_the_records_history(records, floors, rates):
+    with running(records, FIGURES, **OURS) as path:
+        write_floors(path, floors)
+        samples = [s for s in collect(records) if s.name == "memwatch_leak_bytes_per_second"]
+    assert [sample.value for sample in samples] == pytest.approx(rates, rel=0.05)
+
+
 def test_the_metrics_are_spelled_as_released(records, monkeypatch):
     monkeypatch.setenv("NODE_NAME", "node1")
     summary = module_bytes("activations", 1002, phase=0) + module_bytes("model.py:88", 1000)
     summary += module_bytes("CuPy", 300, phase=2)
     modules = module_bytes("layer1.0.conv1", 1000)
-    with running(records, FIGURES, modules=modules, summary=summary, **OURS):
+    with running(records, FIGURES, modules=modules, summary=summary, **OURS) as path:
+        write_floors(path, [0] * 100)
         text = exposition(records)
     text = text.replace(f'pid="{os.getpid()}"', 'pid="4242"')
     text = text.replace(f'version="{memwatch.__version__}"', 'version="0.1.0"')

@@ -11,13 +11,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import memwatch
-from tests.support import IS_TORCH_2_9, MiB, block, on_a_thread
+from tests.support import IS_TORCH_2_9, MiB, block, holders_summary, on_a_thread
 
 KEPT = []
-
-
-def summary(found):
-    return [(h.size_bytes // MiB, h.count, h.held_by.split(" at ")[0]) for h in found]
 
 
 @pytest.mark.job(MEMWATCH_MODULES="1")
@@ -34,7 +30,7 @@ def test_a_kept_loss_is_charged_its_graph_and_no_checkpoint_is_run_again():
     (largest,) = memwatch.holders(limit=1)
     assert len(calls) == 3
     if not IS_TORCH_2_9:
-        assert summary([largest]) == [(24, 6, f"the autograd graph of {__name__}.KEPT[*]")]
+        assert holders_summary([largest]) == [(24, 6, f"the autograd graph of {__name__}.KEPT[*]")]
         assert largest.allocated_by in ("0 (forward) and 1 other", "1 (forward) and 1 other")
 
 
@@ -55,7 +51,7 @@ def test_odd_objects_are_neither_run_nor_a_fault():
     KEPT.extend([torch.empty(1 << 30, device="meta"), nn.LazyLinear(3), torch.eye(9).to_sparse()])
     shared = torch._lazy_clone(block(4, "cpu"))
     KEPT.append(Touchy([block(8, "cpu").as_subclass(Loud)]))
-    assert summary(memwatch.holders(limit=1)) == [(8, 1, f"{__name__}.KEPT[4][0]")]
+    assert holders_summary(memwatch.holders(limit=1)) == [(8, 1, f"{__name__}.KEPT[4][0]")]
     assert torch._C._is_cow_tensor(shared)
 
 

@@ -56,7 +56,16 @@ def interrupt_everywhere(work):
 
 @WITH_MODULES
 def test_a_signal_is_not_lost_while_a_module_is_named_or_forgotten():
-    assert interrupt_everywhere(lambda: nn.ReLU()(torch.ones(1))) > 0
+    assert interrupt_everywhere(lambda: nn.Sequential(nn.ReLU())(torch.ones(1))) > 0
+
+
+@pytest.mark.job(MEMWATCH="1")
+def test_a_signal_is_not_lost_in_an_optimizers_step_and_later_steps_are_counted():
+    optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))])
+    assert interrupt_everywhere(optimizer.step) > 0
+    step = memwatch.profile("cpu").step
+    optimizer.step()
+    assert memwatch.profile("cpu").step == step + 1
 
 
 @WITH_MODULES

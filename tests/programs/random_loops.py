@@ -13,7 +13,6 @@ import json
 import os
 import random
 import sys
-import threading
 from contextlib import redirect_stderr, suppress
 from textwrap import dedent, indent
 
@@ -233,7 +232,6 @@ elif __name__ == "__main__":
 
     for own_seed in range(int(sys.argv[1]), int(sys.argv[2])):
         if (pid := os.fork()) == 0:
-            threading.main_thread()._set_native_id()  # as multiprocessing does after its fork
             print(json.dumps(verdict_on(own_seed)), flush=True)
             os._exit(0)
         os.waitpid(pid, 0)
