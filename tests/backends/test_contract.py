@@ -189,7 +189,7 @@ def test_the_largest_come_first_with_what_keeps_them(device):
     assert (
         repr(found).splitlines()[1].startswith(f"  20.00 MiB  {device}  10 x uint8[2097152], held")
     )
-    assert holders_summary(memwatch.holders(limit=1)) == summary(found[:1])
+    assert holders_summary(memwatch.holders(limit=1)) == holders_summary(found[:1])
     del whole
     assert holders_summary(memwatch.holders(device, limit=1)) == [
         (32, 1, f"views['part'], {place}")
