@@ -21,6 +21,7 @@ ALLOCATIONS = {"pair": 0.1, "pair_8_threads": 0.2, "empty": 0.1}
 STEPS = {"resnet50_step": 1, "gpt2_step": 1, "decoding": 1, "varying_shapes": 1}
 AGES = ["a_million_live_tensors", "ten_thousand_graph_pools"]
 WORKLOADS = [*ALLOCATIONS, *STEPS, "gpu_bound_step", "read_figures", *AGES]
+MODES = ["off", "exact"]
 TOOLS = ["history", "rmm", "profiler", "memtracker"]
 PLAIN, CONTROL, WATCHED = "plain", "plain again, as a control", "MEMWATCH=1"
 
@@ -55,9 +56,14 @@ def measure_all(
         if workload in wanted:
             cores = 8 if workload == "pair_8_threads" else 1
             yield workload, measure(sets, workload, share * seconds, cores)
-    main_sets = [{name: members[name] for name in (PLAIN, CONTROL, WATCHED)} for members in sets]
+    names = [name for name in (PLAIN, CONTROL, WATCHED) if name in sets[0]]
+    main_sets = [{name: members[name] for name in names} for members in sets]
     if "gpu_bound_step" in wanted:
-        yield "gpu_bound_step", measure(main_sets, "gpu_bound_step", seconds / 2)
+        pooled: dict[str, Times] = defaultdict(list)
+        for members in main_sets[:5]:  # one at a time, since each process takes 6 GiB
+            for name, times in measure([members], "gpu_bound_step", seconds / 12).items():
+                pooled[name] += times
+        yield "gpu_bound_step", pooled
     if "read_figures" in wanted:
         yield "read_figures", measure(main_sets, "read_figures", seconds / 30)
     # The driver makes one process's pools at a time, so only a few sets get them.
@@ -79,8 +85,10 @@ def main(options: argparse.Namespace, scratch: str, records: str) -> None:
     if options.device == "cuda":
         common["PAIR_LIBRARY"] = build_pair(scratch)
     watched = {"MEMWATCH": "1", "MEMWATCH_DIR": records, "MEMWATCH_DEVICES": options.device}
-    main_variants = {PLAIN: {}, CONTROL: {}, WATCHED: watched}
-    for mode in ("off", "exact"):
+    main_variants = {PLAIN: {}, WATCHED: watched}
+    if options.control:
+        main_variants[CONTROL] = {}
+    for mode in options.modes:
         main_variants[f"MEMWATCH_PROFILE={mode}"] = watched | {"MEMWATCH_PROFILE": mode}
     costly = {"timeline": watched | {"MEMWATCH_TIMELINE": scratch}}
     costly |= other_tools(options.device, options.tools)
@@ -103,6 +111,8 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=3, help="of fresh sets, to narrow the spread")
     parser.add_argument("--seconds", type=float, default=50, help="for each step in each round")
     parser.add_argument("--only", nargs="+", choices=WORKLOADS)
+    parser.add_argument("--control", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--modes", nargs="*", choices=MODES, default=MODES, help="of profile")
     parser.add_argument("--tools", nargs="*", choices=TOOLS, default=TOOLS)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     with (

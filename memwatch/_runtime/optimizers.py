@@ -17,15 +17,16 @@ import torch
 from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
-from memwatch._runtime import counting
 from memwatch._runtime.dynamo import never_compiled, skip_frame
 from memwatch._runtime.module_tree import address_of
 from memwatch._runtime.objects import live_instances, own_attributes, when_freed
 from memwatch._runtime.steps import Member, Steps
+from memwatch._shim.library import Library
 
 _MAX_WRAPPERS = 32
 _MAX_STATE_DEPTH = 6
 
+_shim: Library  # set by follow_optimizers()
 _steps = Steps()
 _members: dict[int, Member] = {}  # by the optimizer's id()
 
@@ -47,7 +48,7 @@ class _FollowedStep:
             result = self._step(*args, **kwargs)
         finally:
             member.is_updating = False
-            _leave(outer)
+            _shim.leave_optimizer(*outer)
         _count_update(member)
         return result
 
@@ -59,8 +60,10 @@ class _FollowedStep:
 STEP_CODE = _FollowedStep.__call__.__code__
 
 
-def follow_optimizers() -> None:
+def follow_optimizers(shim: Library) -> None:
     """Call it once."""
+    global _shim
+    _shim = shim
     patch_step = Optimizer._patch_step_function
 
     # torch calls this as an optimizer is made, copied or unpickled, and as its state is loaded.
@@ -105,26 +108,21 @@ def _follow(optimizer: Optimizer) -> None:
 
 @never_compiled
 def _begin(optimizer: Optimizer, member: Member, closure: object) -> tuple[int, int]:
-    """Returns what _leave() takes."""
+    """Returns what leave_optimizer() takes."""
     if not member.has_updated:
         _note_state(optimizer)
     # The innermost function, since the step may share a decorator's code.
     functions = _unwrapped(closure) if closure is not None else ()
     code: CodeType | None = functions[-1].__code__ if functions else None
-    outer: tuple[int, int] = counting.library().enter_optimizer(type(optimizer).__name__, code)
+    outer: tuple[int, int] = _shim.enter_optimizer(type(optimizer).__name__, code)
     return outer
-
-
-@never_compiled
-def _leave(outer: tuple[int, int]) -> None:
-    counting.library().leave_optimizer(*outer)
 
 
 @never_compiled
 def _count_update(member: Member) -> None:
     was_counted = _steps.add_update(member)
     if was_counted is not None:
-        counting.library().end_step(_steps.finished, was_counted)
+        _shim.end_step(_steps.finished, was_counted)
 
 
 def _unwrapped(callee: Any) -> list[FunctionType]:
@@ -153,7 +151,7 @@ def _note_state(optimizer: Optimizer | None) -> None:
         for value in values:
             if issubclass(type(value), torch.Tensor):
                 with torch._C.DisableTorchFunction():
-                    counting.library().note_state(address_of(value))
+                    _shim.note_state(address_of(value))
             if issubclass(type(value), (dict, list, tuple, torch.Tensor)):  # a DTensor has parts
                 containers.append(value)
         values = gc.get_referents(*containers)

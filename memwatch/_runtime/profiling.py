@@ -59,7 +59,7 @@ def follow_models() -> None:
         if not _is_following:
             _is_following = True
             follow_modules(counting.library())
-            optimizers.follow_optimizers()
+            optimizers.follow_optimizers(counting.library())
 
 
 def update_landmarks() -> None:

@@ -1,7 +1,6 @@
 """The one definition of a step: a round of the job's updates, however many optimizers take part."""
 
 import weakref
-from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,7 +30,7 @@ class Steps:
         self.finished = 0
         self.ends = 0  # unlike `finished`, it never falls
         self._members: set[Member] = set()
-        self._updates = Counter[Member]()  # in the step that is under way
+        self._updates: dict[Member, int] = {}  # in the step that is under way
         self._merged = 0  # steps that were taken for one, until a second such step bears that out
 
     def add_update(self, member: Member) -> bool | None:
@@ -46,15 +45,14 @@ class Steps:
                 self._merged, self.finished = max(self._merged, self.finished), 1
             return True
         self._members.add(member)
-        self._updates[member] += 1
-        count = self._updates[member]
+        count = self._updates[member] = self._updates.get(member, 0) + 1
         if len(self._updates) < len(self._members) and not self._gives_up_waiting(count):
             return None
         if len(self._updates) < len(self._members):
             self.finished += count - 1 + self._merged
         self.finished += 1
         self.ends += 1
-        self._members, self._updates, self._merged = set(self._updates), Counter(), 0
+        self._members, self._updates, self._merged = set(self._updates), {}, 0
         return False
 
     def _gives_up_waiting(self, count: int) -> bool:

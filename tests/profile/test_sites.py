@@ -15,6 +15,7 @@ from tests.profile.sites import check_sums, here, lines_now_and_at_the_peak
 from tests.support import MiB, capture, on_a_thread
 
 pytestmark = pytest.mark.job(MEMWATCH="1")
+KINDS_IN_BACKWARD = "gradients", "temporaries"
 
 
 def use_up_the_exact_blocks(device):
@@ -114,6 +115,38 @@ def test_kinds_phases_and_modules_of_a_training_step(device):
 @pytest.mark.job(MEMWATCH_MODULES="1")
 def test_they_are_the_same_with_spans_on(device):
     kinds_phases_and_modules(device)
+
+
+def test_an_outlier_after_thousands_of_like_steps_has_its_own_lines(device):
+    weight = nn.Parameter(torch.ones(1 << 14, device=device))
+    optimizer, lines = torch.optim.SGD([weight]), {}
+    use_up_the_exact_blocks(device)
+    for step in range(3001):
+        optimizer.zero_grad()
+        if step < 3000:
+            hidden = weight.tanh()
+        else:  # up to the last allocation, only the line differs
+            hidden, lines[here()] = weight.tanh(), weight.nbytes
+            kept, lines[here()] = torch.empty(MiB, device=device), 4 * MiB
+        hidden.backward(weight.detach())
+        optimizer.step()
+        del hidden
+    for at in ("peak", "now"):
+        by_line = memwatch.profile(device, at=at).by("line")
+        hidden_line, kept_line = lines
+        assert by_line[kept_line] == kept.nbytes
+        assert by_line[hidden_line] >= weight.nbytes  # the gradient goes by that line too
+
+
+def test_gradients_are_told_from_temporaries_whatever_the_shapes(device):
+    weight, seen = nn.Parameter(torch.ones(256, 1024, device=device)), []
+    for rows in (128, 200, 128, 77, 200):
+        source = torch.ones(rows, 1, device=device, requires_grad=True).repeat(1, 256)
+        source.register_hook(lambda _: seen.append(memwatch.profile(device)))
+        weight.grad, output, line = None, source @ weight, here()
+        output.backward(output.detach())
+        by_kind = {kind: sizes(seen[-1], line=line, kind=kind) for kind in KINDS_IN_BACKWARD}
+        assert by_kind == {"gradients": 1, "temporaries": source.nbytes / MiB}
 
 
 def test_a_backward_temporary_names_its_forward_line(device):
