@@ -75,8 +75,9 @@ def checked_virtual_methods(include_dir: Path) -> set[str]:
         if body is None:
             raise _refusal(f"class {name} is not in {header}")
         declared.update(re.findall(r"\bvirtual\s[^;{~]*?(\w+)\s*\(", body))
-    forwarder = _code(SOURCE_DIR / "backends/cuda/torch/forwarder.h")
-    forwarded = set(re.findall(r"(\w+)\([^;{}]*\)\s*(?:const\s+)?override", forwarder))
+    cuda = SOURCE_DIR / "backends/cuda"
+    classes = _code(cuda / "torch/forwarder.h") + _code(cuda / "shim.h")
+    forwarded = set(re.findall(r"(\w+)\([^;{}]*\)\s*(?:const\s+)?override", classes))
     if unknown := sorted(declared - forwarded - _FINAL_IN_THE_BASE):
         listed = ", ".join(unknown)
         raise _refusal(f"its allocator has virtual methods that the shim does not know ({listed})")

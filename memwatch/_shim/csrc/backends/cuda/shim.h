@@ -18,8 +18,10 @@ class Shim final : public Forwarder {
   void* raw_alloc_with_stream(size_t size, cudaStream_t stream) override;
   void raw_delete(void* block) override;
   c10::DeleterFnPtr raw_deleter() const override;
-  using Forwarder::recordStream;
   void recordStream(const c10::DataPtr& block, c10::cuda::CUDAStream stream) override;
+  void recordStream(const c10::DataPtr& block, c10::Stream stream) override {
+    recordStream(block, c10::cuda::CUDAStream(stream));
+  }
   void* getBaseAllocation(void* block, size_t* size) override;
   caching::ShareableHandle shareIpcHandle(void* block) override;
 #ifdef MEMWATCH_HAS_allocateWithAddress
@@ -58,6 +60,8 @@ class Shim final : public Forwarder {
   caching::CheckpointDelta setCheckpointPoolState(
       DeviceIndex device, std::shared_ptr<caching::AllocatorState> state) override;
 #ifdef MEMWATCH_HAS_restoreExpandableSegment
+  using HandleType = caching::Expandable_Segments_Handle_Type;
+  using Ranges = std::vector<std::pair<size_t, size_t>>;
   void restoreExpandableSegment(DeviceIndex device, cudaStream_t stream, MempoolId_t handle,
                                 bool is_small, size_t address, size_t size, size_t page,
                                 HandleType type, const Ranges& mapped) override;
