@@ -16,7 +16,6 @@
 //   PythonObject*, Object          any object, borrowed         any object, owned
 #pragma once
 
-#include <array>
 #include <map>
 #include <optional>
 #include <string>

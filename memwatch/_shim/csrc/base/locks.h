@@ -75,7 +75,6 @@ class Ranked {
  public:
   void lock() { check_order(), lock_.lock(), ++held(); }
   void unlock() { --held(), lock_.unlock(); }
-  bool try_lock() { return lock_.try_lock() && ++held(); }
   template <class Time>
   bool try_lock_until(const Time& deadline) {
     return check_order(), lock_.try_lock_until(deadline) && ++held();

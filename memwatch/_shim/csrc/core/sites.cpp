@@ -1,7 +1,7 @@
 #include "core/sites.h"
 
 #include <algorithm>
-#include <cstring>
+#include <atomic>
 #include <functional>
 #include <type_traits>
 

@@ -2,8 +2,6 @@
 
 #include <ATen/record_function.h>
 
-#include <mutex>
-
 #include "timeline/span_stack.h"
 #include "torch/autograd.h"
 
@@ -42,12 +40,8 @@ void follow_autograd() {
   if (!&autograd::current_task || !&autograd::default_engine || !&autograd::queue_callback) {
     throw std::runtime_error("This torch's autograd cannot be followed. Upgrade memwatch.");
   }
-  static std::once_flag once;
-  std::call_once(once, [] {
-    using Callback = at::RecordFunctionCallback;
-    at::addGlobalCallback(
-        Callback(on_node, after_node).scopes({at::RecordScope::BACKWARD_FUNCTION}));
-  });
+  using Callback = at::RecordFunctionCallback;
+  at::addGlobalCallback(Callback(on_node, after_node).scopes({at::RecordScope::BACKWARD_FUNCTION}));
 }
 
 }  // namespace memwatch::spans

@@ -3,7 +3,6 @@
 // A span in a capture gets external events, which each replay of the graph records again.
 #pragma once
 
-#include <atomic>
 #include <cstdint>
 #include <memory>
 
