@@ -54,13 +54,6 @@ void reset_peaks(std::optional<int> space) {
   for_each_ledger([](Ledger& ledger) { ledger.restart_window(kSnapshotWindow); });
 }
 
-// `spaces` are in rising order. The last three arguments are a ProfileFile::Place.
-void publish_once(int descriptor, int64_t offset, const std::vector<int>& spaces,
-                  const std::string& cgroup, const std::string& profile,
-                  const std::string& temporary, int mode) {
-  publisher::write_once(descriptor, offset, spaces, cgroup.c_str(), {profile, temporary, mode});
-}
-
 // True only the first time, since the shim's own thread may have warned already.
 bool claim_record_warning() { return !publisher::has_warned.exchange(true); }
 
@@ -79,7 +72,7 @@ MEMWATCH_EXPORT(read_snapshot, read_snapshot, Gil::kHeld);
 MEMWATCH_EXPORT(open_window, open_window, Gil::kHeld);
 MEMWATCH_EXPORT(close_window, close_window, Gil::kHeld);
 MEMWATCH_EXPORT(reset_peaks, reset_peaks, Gil::kHeld);
-MEMWATCH_EXPORT(publish_once, publish_once, Gil::kReleased);
+MEMWATCH_EXPORT(publish_once, publisher::write_once, Gil::kReleased);
 MEMWATCH_EXPORT(start_publishing, publisher::start, Gil::kReleased);
 MEMWATCH_EXPORT(claim_record_warning, claim_record_warning, Gil::kHeld);
 MEMWATCH_EXPORT(start_sampling, start_sampling, Gil::kHeld);

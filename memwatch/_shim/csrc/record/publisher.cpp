@@ -93,11 +93,10 @@ std::shared_ptr<Publication> replace_current(std::shared_ptr<Publication> next) 
 
 }  // namespace
 
-void write_once(int descriptor, int64_t offset, std::vector<int> devices, const char* cgroup,
-                ProfileFile::Place profile) {
+void write_once(int descriptor, int64_t offset, std::vector<int> devices, std::string cgroup,
+                std::string profile, std::string temporary, int mode) {
   std::lock_guard guard(state->write_mutex);
-  RecordFile::set_cgroup(cgroup);
-  RecordFile::set_profile_place(std::move(profile));
+  RecordFile::set_paths(cgroup, {profile, temporary, mode});
   RecordFile file(descriptor, offset, std::move(devices));
   if (const char* cause = file.write(RecordFile::kFirst)) throw std::runtime_error(cause);
   state->has_successor = true;

@@ -3,9 +3,8 @@
 
 #include <atomic>
 #include <cstdint>
+#include <string>
 #include <vector>
-
-#include "record/profile_file.h"
 
 namespace memwatch::publisher {
 
@@ -17,9 +16,10 @@ inline std::atomic<void (*)()> answerer{nullptr};
 
 // These two wait for the disk however long it takes, so they are not for the job's threads.
 //
-// Writes a frame at `offset`, and the history so far, or throws.
-void write_once(int descriptor, int64_t offset, std::vector<int> devices, const char* cgroup,
-                ProfileFile::Place profile);
+// Writes a frame at `offset`, and the history so far, or throws. `devices` are in rising order.
+// The last three arguments are a ProfileFile::Place.
+void write_once(int descriptor, int64_t offset, std::vector<int> devices, std::string cgroup,
+                std::string profile, std::string temporary, int mode);
 
 // Keeps rewriting that frame through a duplicate of `descriptor`, and closes any earlier record.
 void start(int descriptor, int64_t offset, std::vector<int> devices);

@@ -68,9 +68,9 @@ std::string section_of(const std::string& entries) {
 RecordFile::RecordFile(int descriptor, int64_t offset, std::vector<int> devices)
     : file_(descriptor), offset_(offset), devices_(std::move(devices)) {}
 
-void RecordFile::set_cgroup(std::string folder) { past.host = HostMemory(std::move(folder)); }
-void RecordFile::set_profile_place(ProfileFile::Place place) {
-  past.profile.place = std::move(place);
+void RecordFile::set_paths(std::string cgroup, ProfileFile::Place profile) {
+  past.host = HostMemory(std::move(cgroup));
+  past.profile.place = std::move(profile);
 }
 void RecordFile::forget_parents_past() { new (&past) Past; }  // it may be half changed
 
