@@ -74,6 +74,13 @@ class Event {
   bool is_set_ = false;
 };
 
+inline std::chrono::nanoseconds time_worked(
+    clockid_t cpu_clock = CLOCK_THREAD_CPUTIME_ID) noexcept {
+  timespec time{};
+  clock_gettime(cpu_clock, &time);
+  return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
+}
+
 // Unlike the kernel's id, this is never given to a later thread.
 inline uint32_t serial() noexcept {
   static std::atomic<uint32_t> last{0};

@@ -39,12 +39,6 @@ struct State {
 };
 State& state = *new State;
 
-std::chrono::nanoseconds time_on(clockid_t clock) {
-  timespec time{};
-  clock_gettime(clock, &time);
-  return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
-}
-
 // A convolution tries cuDNN's workspaces from the largest down, and catches the OOMs itself. Its
 // tensors come through functions named for empty or resize, and its workspaces do not.
 bool is_for_a_convolutions_workspace() noexcept {
@@ -94,7 +88,7 @@ void report(Reporter reporter) {
   const auto deadline = Clock::now() + kLongestWait;
   for (std::chrono::nanoseconds worked{};
        !progress->end.wait_until(Clock::now() + kLongestStall);) {
-    const auto earlier = std::exchange(worked, time_on(clock));
+    const auto earlier = std::exchange(worked, threads::time_worked(clock));
     if (worked - earlier < kLeastWork || Clock::now() > deadline) break;
   }
   if (python != nullptr) PyEval_RestoreThread(python);

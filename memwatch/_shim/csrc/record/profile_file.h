@@ -2,7 +2,6 @@
 #pragma once
 
 #include <fcntl.h>
-#include <time.h>
 
 #include <chrono>
 #include <cstdio>
@@ -10,6 +9,7 @@
 #include <string>
 
 #include "base/own_file.h"
+#include "base/threads.h"
 #include "core/profile.h"
 #include "record/profile_json.h"
 
@@ -49,12 +49,6 @@ class ProfileFile {
   static constexpr std::chrono::milliseconds kPeriod{500}, kHighestCost{5};
   static constexpr size_t kMaxBytes = 1 << 20;
 
-  static std::chrono::nanoseconds time_worked() noexcept {
-    timespec time{};
-    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
-    return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
-  }
-
   void read(int number) {
     Device& device = devices[number];
     const Moment now = std::exchange(device.now, profile::read(number, Composition::kNow));
@@ -68,7 +62,7 @@ class ProfileFile {
   // A write that fails, as on a full disk, leaves the last profile that was whole.
   void write() {
     if (devices.empty() || place.path.empty()) return;
-    const auto began = time_worked();
+    const auto began = threads::time_worked();
     std::vector<profile_json::View> views;
     for (const auto& [number, device] : devices) {
       views.push_back({number, "now", device.now});
@@ -89,7 +83,7 @@ class ProfileFile {
     }
     has_changed_ = has_new_peak_ = false;
     written_at_ = Clock::now();
-    cost_ = std::min<Clock::duration>(time_worked() - began, kHighestCost);
+    cost_ = std::min<Clock::duration>(threads::time_worked() - began, kHighestCost);
   }
 
   Clock::time_point read_at_, written_at_;
