@@ -17,7 +17,7 @@ from memwatch._host.nvml import Gpu
 from memwatch._record import history, layout
 from memwatch._record.statistics import STATISTIC_NAMES
 from memwatch._record.timelines import merge
-from memwatch._report.data import as_json
+from memwatch._report.data import json_pieces
 from memwatch._report.page import as_html
 from memwatch._report.survey import survey
 from memwatch._report.table import as_table
@@ -86,7 +86,7 @@ def test_no_record_stops_a_reader_or_spoils_another_processes_figures(records):
             found = survey([records], gpus)
             assert "pid 7" in as_text(found), seed
             assert b", pid 7, " in as_html(found).encode(), seed
-            assert json.loads(as_json(found))["version"] == 1
+            assert json.loads("".join(json_pieces(found)))["version"] == 1
             lines = Console(width=120).render_lines(as_table(found, 120))
             assert any("777 B" in piece.text for line in lines for piece in line), seed
             read += not found.skipped
@@ -106,7 +106,7 @@ def test_no_profile_stops_a_reader(records, tmp_path):
             record.with_suffix(".profile").write_bytes(data)
             found = survey([records], lambda uuids: None)
             assert "777 B" in as_text(found), seed
-            assert json.loads(as_json(found))["version"] == 1
+            assert json.loads("".join(json_pieces(found)))["version"] == 1
             assert encode_host(records, "inuse_space")
             if peak := found.processes[0].devices[0].peak:
                 read += peak.save(tmp_path / f"peak.{('html', 'pickle')[seed % 2]}").exists()

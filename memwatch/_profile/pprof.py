@@ -53,10 +53,6 @@ def _address(frame: Frame) -> int:
     return 1 + int.from_bytes(digest, "little") % (_ADDRESS_LIMIT - 1)
 
 
-def encode(groups: Iterable[Group], unix_seconds: float) -> bytes:
-    return compress(serialize(groups, unix_seconds))
-
-
 def compress(profile: bytes) -> bytes:
     return gzip.compress(profile, compresslevel=6, mtime=0)
 

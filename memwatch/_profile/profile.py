@@ -86,7 +86,8 @@ class Profile:
         if (name := path.name.lower()).endswith((".html", ".htm")):
             data = flame_graph.page(self._title(), self._lines(), self.sites).encode()
         elif name.endswith((".pb.gz", ".pprof")):
-            data = pprof.encode([(self.sites, {"device": self.device})], self.unix_seconds)
+            group = self.sites, {"device": self.device}
+            data = pprof.compress(pprof.serialize([group], self.unix_seconds))
         elif name.endswith((".pickle", ".pkl")):
             data = torch_viewer.encode(self.sites, self.device)
         else:

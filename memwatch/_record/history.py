@@ -43,8 +43,8 @@ class Floors(NamedTuple):
     allocated_bytes: Sequence[int]
 
 
-def decode_device(data: bytes, last: int | None = None) -> list[DeviceSample]:
-    return [DeviceSample._make(row) for row in _decode(data, last) if None not in row[:4]]
+def decode_device(data: bytes) -> list[DeviceSample]:
+    return [DeviceSample._make(row) for row in _decode(data, last=None) if None not in row[:4]]
 
 
 def decode_host(data: bytes, last: int | None = None) -> list[HostSample]:

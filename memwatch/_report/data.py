@@ -15,10 +15,6 @@ _VERSION = 1
 _MAX_IN_FULL = 4096  # programs count on having every detail of this many
 
 
-def as_json(survey: Survey) -> str:
-    return "".join(json_pieces(survey))
-
-
 def json_pieces(survey: Survey, *, keeps_limit: bool = False) -> Iterator[str]:
     """A process at a time, since the history of one can take a megabyte."""
     everyone, outlines = survey.everyone(), set(map(id, survey.left_out))

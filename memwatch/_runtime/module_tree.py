@@ -34,14 +34,6 @@ def table_of(module: nn.Module, name: str) -> dict[Any, Any]:
     return dict.copy(table) if issubclass(type(table), dict) else {}
 
 
-def children_of(module: nn.Module) -> list[tuple[str, nn.Module]]:
-    return [
-        (name, child)
-        for name, child in table_of(module, "_modules").items()
-        if type(name) is str and issubclass(type(child), nn.Module)
-    ]
-
-
 def follow_modules(shim: Library) -> None:
     """Tells the shim of modules as they are put together, so that calling one costs nothing."""
     watchers: dict[int, weakref.ref[nn.Module]] = {}
@@ -68,7 +60,7 @@ def follow_modules(shim: Library) -> None:
 
     @never_compiled
     def add_parts(module: nn.Module) -> None:
-        for name, child in children_of(module):
+        for name, child in table_of(module, "_modules").items():
             add_child(module, name, child)
         for name, parameter in table_of(module, "_parameters").items():
             add_parameter(module, name, parameter)

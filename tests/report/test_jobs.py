@@ -9,7 +9,7 @@ from rich.console import Console
 
 from memwatch._host.nvml import Gpu
 from memwatch._record import reader
-from memwatch._report.data import as_json, json_pieces
+from memwatch._report.data import json_pieces
 from memwatch._report.finding import Selection
 from memwatch._report.page import as_html
 from memwatch._report.survey import survey
@@ -65,7 +65,7 @@ def test_the_imbalance_is_against_the_median(records, peaks, sentence):
     found = surveyed(records)
     assert sentence in as_text(found)
     assert sentence in as_html(found)
-    (job,) = json.loads(as_json(found))["jobs"]
+    (job,) = json.loads("".join(json_pieces(found)))["jobs"]
     assert job["imbalance"]["excess_bytes"] == (max(peaks) - 100) * MiB
 
 
@@ -124,7 +124,7 @@ def test_json_has_the_oom_reports_of_those_that_the_text_leaves_out(records):
     for uid in "abc":
         report["process"]["process_uid"] = uid
         (records / f"{uid}.oom").write_text(json.dumps(report))
-    processes = json.loads(as_json(surveyed(records, limit=1)))["processes"]
+    processes = json.loads("".join(json_pieces(surveyed(records, limit=1))))["processes"]
     assert [len(process["oom_reports"]) for process in processes] == [1, 1, 1]
 
 
