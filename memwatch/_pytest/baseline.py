@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from memwatch._errors import MemwatchError
-from memwatch._record.folder import temporary_for
+from memwatch._record.folder import write_atomically
 from memwatch._record.typed import from_json
 from memwatch._text import printable
 
@@ -104,14 +104,8 @@ def read(path: Path) -> Baseline:
 def write(path: Path, baseline: Baseline) -> None:
     """The earlier file stays whole if this fails."""
     path = path.resolve()
-    temporary = temporary_for(path)
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            temporary.write_text(encode(baseline) + "\n")
-            temporary.replace(path)
-        finally:
-            temporary.unlink(missing_ok=True)
+        write_atomically(path, f"{encode(baseline)}\n".encode(), Path.write_bytes)
     except OSError as error:
         raise MemwatchError(printable(f"Cannot write {path}: {error.strerror}.")) from None
 

@@ -79,8 +79,8 @@ def temporary_for(path: Path) -> Path:
     return path.with_name(f"{path.stem}.{os.urandom(4).hex()}{path.suffix}{_TEMPORARY}")
 
 
-def write_atomically(path: Path, data: bytes, create: Callable[[Path, bytes], None]) -> None:
-    """The file appears whole or not at all. `create` must refuse a name that exists."""
+def write_atomically(path: Path, data: bytes, create: Callable[[Path, bytes], object]) -> None:
+    """It appears whole or not at all. In a shared folder, `create` must refuse a taken name."""
     make_folder(path.parent)
     temporary = temporary_for(path)
     try:
