@@ -6,7 +6,6 @@ from pathlib import Path
 from memwatch._record.notes import decode_note, encode_note, read_file
 
 SUFFIX = ".context"
-MAGIC = b'{"format": "memwatch-context"'
 # Stands in wherever a context was not measured. No other module may guess at a context's size.
 FALLBACK_BYTES = 768 << 20
 

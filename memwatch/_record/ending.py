@@ -7,7 +7,6 @@ from pathlib import Path
 from memwatch._record.notes import decode_note, encode_note, read_file
 
 SUFFIX = ".ending"
-MAGIC = b'{"format": "memwatch-ending"'
 SIGNAL = "signal"
 EXEC, OS_EXIT = "exec", "os._exit"  # version 1 allows these causes, which are only read
 

@@ -18,9 +18,10 @@ KEEP_ENDED_BYTES = 16 << 20  # a quarter of Docker's /dev/shm
 # A living process rewrites its record many times in this, unless it is stopped.
 _QUIET_SECONDS = 5
 _TEMPORARY = ".new"
-_FORMATS = {SUFFIX: MAGIC, oom.SUFFIX: oom.MAGIC}
 # These last as long as their record, however long ago they were written.
-_ATTACHMENTS = {each.SUFFIX: each.MAGIC for each in (profile, holders, ending, context)}
+_ATTACHMENTS = profile.SUFFIX, holders.SUFFIX, ending.SUFFIX, context.SUFFIX
+# How a record starts, and a JSON file that Python or the shim has written.
+_STARTS = MAGIC, b'{"format": "memwatch-', b'{"format":"memwatch-'
 
 
 def make_folder(folder: Path) -> None:
@@ -96,7 +97,7 @@ def clear_old_records(folder: Path) -> None:
     found = {}
     with os.scandir(folder) as entries:
         for entry in entries:
-            if entry.name.removesuffix(_TEMPORARY).endswith((*_FORMATS, *_ATTACHMENTS)):
+            if entry.name.removesuffix(_TEMPORARY).endswith((SUFFIX, oom.SUFFIX, *_ATTACHMENTS)):
                 with suppress(OSError):
                     if (status := entry.stat(follow_symlinks=False)).st_uid == os.geteuid():
                         found[Path(entry.path)] = status
@@ -122,8 +123,7 @@ def _remove_if_ended(path: Path) -> bool:
     with open_plain_file(path) as (descriptor, status):
         # MEMWATCH_DIR may name a folder that holds other things, with any suffix.
         never_written = path.suffix == _TEMPORARY and status.st_size == 0
-        starts = *_FORMATS.values(), *_ATTACHMENTS.values()
-        is_ours = never_written or os.read(descriptor, 64).startswith(starts)
+        is_ours = never_written or os.read(descriptor, 64).startswith(_STARTS)
         if is_removed := is_ours and not liveness.is_held(descriptor):
             path.unlink()
     return is_removed

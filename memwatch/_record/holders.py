@@ -16,7 +16,6 @@ from memwatch._sizes import format_size
 from memwatch._table import SIZE, TEXT, Table
 
 SUFFIX = ".holders"
-MAGIC = b'{"format": "memwatch-holders"'
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,6 @@ from memwatch._table import Table, size_table
 from memwatch._text import plural, printable
 
 SUFFIX = ".oom"
-MAGIC = b'{"format": "memwatch-oom"'
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,6 @@ from memwatch._record.notes import DAMAGED, decode_note, read_file
 from memwatch._record.trend import High
 
 SUFFIX = ".profile"
-MAGIC = b'{"format":"memwatch-profile"'
 # As in csrc/core/sites.h.
 KINDS = ("parameters", "gradients", "optimizer state", "activations", "temporaries", "other")
 _MAX_SITES = 1 << 15
