@@ -74,10 +74,9 @@ class Event {
   bool is_set_ = false;
 };
 
-inline std::chrono::nanoseconds time_worked(
-    clockid_t cpu_clock = CLOCK_THREAD_CPUTIME_ID) noexcept {
+inline std::chrono::nanoseconds time_worked(clockid_t clock = CLOCK_THREAD_CPUTIME_ID) noexcept {
   timespec time{};
-  clock_gettime(cpu_clock, &time);
+  clock_gettime(clock, &time);
   return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
 }
 
