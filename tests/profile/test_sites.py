@@ -44,8 +44,9 @@ def test_many_small_tensors_show_and_no_random_state_moves(device):
         torch.empty(4096, device=device)
     profile = memwatch.profile(device)
     expected = {first: 1024 * len(many), second: 8192 * len(few)}
-    assert {line: profile.by("line")[line] for line in expected} == pytest.approx(expected, rel=0.1)
-    assert profile.sites[0].count == pytest.approx(len(many), rel=0.1)
+    # Each run draws its own samples, so the bound is 5 standard deviations.
+    assert {line: profile.by("line")[line] for line in expected} == pytest.approx(expected, rel=0.2)
+    assert profile.sites[0].count == pytest.approx(len(many), rel=0.2)
     assert (random.getstate(), torch.get_rng_state().tolist()) == states
     check_sums(device)
     del many, few

@@ -86,7 +86,7 @@ def test_no_mode_adds_a_graph_break_a_recompile_or_a_warning(python, tmp_path):
     step = "Plain Plain Broken Sequential compiled <lambda>"
     for path in (*(tmp_path / "traces").iterdir(), tmp_path / "late"):
         trace = Trace(path)
-        assert trace.shape("forward") == " ".join([step] * 3 + ["compiled <lambda>"] * 3)
+        assert trace.shape("forward") == " ".join([step] * 3 + ["compiled <lambda>(SGD)"] * 3)
         assert trace.shape("backward").count("backward(Plain)") == 6
 
 
