@@ -85,10 +85,9 @@ def any_exists() -> bool:
 
 
 def note_new_states() -> None:
-    """A constructor may have made state since torch's own part of it ended."""
+    """A constructor or the job may have put tensors in an optimizer's state, outside any step."""
     for member in _members.copy().values():
-        if not member.has_updated:
-            _note_state(member.reference())
+        _note_state(member.reference())
 
 
 @never_compiled

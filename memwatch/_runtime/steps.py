@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 # An optimizer, such as a critic's, may make this many updates in one step.
-_MAX_UPDATES = 8
+_MAX_UPDATES = 16
 
 
 @dataclass(eq=False)
@@ -23,7 +23,7 @@ class Steps:
 
     An optimizer that makes its first update just after a step's end belongs to that step, whose end
     then moves. One that the job has made since then starts afresh, as for a new model. One that is
-    gone, or that has let another make over 8 updates, is no longer waited for.
+    gone, or that has let another make over 16 updates, is no longer waited for.
     """
 
     def __init__(self) -> None:
