@@ -16,7 +16,6 @@ import os
 import runpy
 import socket
 import sys
-import threading
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
@@ -111,7 +110,6 @@ def start_like_python(arguments):
     """Does what Python does before it runs a program. Returns the program's code and globals."""
     main = sys.modules["__main__"] = sys.modules["__mp_main__"] = ModuleType("__main__")
     main.__builtins__ = builtins
-    threading.main_thread()._set_native_id()  # older Pythons leave a fork with its parent's
     sys.orig_argv = [sys.executable, *arguments]
     folders = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     sys.path[:0] = [os.path.abspath(folder) for folder in folders if folder]

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from memwatch._holders.roots import Path, Root, is_library_file
-from memwatch._runtime.objects import own_attributes
+from memwatch._runtime.objects import own_attributes, own_class_tables
 
 _SEQUENCES: tuple[Any, ...] = (list, tuple, deque, set, frozenset)
 _DEAD_ENDS = (types.ModuleType, types.FrameType, types.CodeType)
@@ -98,11 +98,22 @@ def _members(value: Any, path: Path) -> Iterator[tuple[Any, Path]]:
     yield from _attributes({k: v for k, v in attributes.items() if k not in tables}, path)
     if issubclass(kind, (dict, *_SEQUENCES)):
         return
-    # Slots, and what objects written in C hold, such as an lru_cache's results.
+    yield from _attributes(_slots(value), path)
+    # What objects written in C hold, such as an lru_cache's results.
     is_cache = kind is functools._lru_cache_wrapper
     for member in gc.get_referents(value):
         if member is not attributes and member is not kind:
             yield member, path.then(".<cache>" if is_cache else "", collected=is_cache)
+
+
+def _slots(value: Any) -> dict[str, Any]:
+    slots = {}
+    for table in (table for table in own_class_tables(value) if "__slots__" in table):
+        for name, member in table.items():
+            with suppress(AttributeError):  # for one that is empty
+                if type(member) is types.MemberDescriptorType:
+                    slots[name] = member.__get__(value)
+    return slots
 
 
 def _attributes(table: dict[Any, Any], path: Path) -> Iterator[tuple[Any, Path]]:

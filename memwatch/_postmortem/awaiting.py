@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable
 
 from memwatch._holders import roots
-from memwatch._postmortem.dataflow import reaches_backward
+from memwatch._postmortem.dataflow import is_differentiated_on_exit, reaches_backward
 from memwatch._postmortem.evidence import Evidence, SiteUse
 from memwatch._postmortem.leaks import plain_piles
 from memwatch._postmortem.stack import places_of
@@ -36,14 +36,17 @@ def is_backward_coming(evidence: Evidence, start: roots.Start, is_recorded: bool
 def mark_awaited_piles(evidence: Evidence, start: roots.Start) -> None:
     if evidence.is_evaluating:
         return
+    ends_in_backward = evidence.awaits_backward and is_differentiated_on_exit()
     for number, pile in enumerate(plain_piles(evidence)):
         recorded = [use for use in pile.sites if use.site.kind == "activations"]
         is_new = min(pile.births, default=0) > evidence.last_trained
         names = re.findall(r"[^\W\d]\w*", re.sub(r"\[.*?\]", "", pile.path.exact))
         if pile.path.source == roots.CALL:
             pile.is_awaited = evidence.awaits_backward
-        elif is_new and _were_differentiated(recorded, evidence):
+        elif is_new and (ends_in_backward or _were_differentiated(recorded, evidence)):
             pile.is_awaited = True
+        elif not (is_new or pile.is_graph or optimizers.any_exists()):
+            continue  # with no steps to go by, whatever has outlived a backward pass is done with
         elif names and number < _PILES_FOLLOWED:
             pile.is_awaited = reaches_backward(
                 places_of(start), names[-1], evidence.awaits_backward

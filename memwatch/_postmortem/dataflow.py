@@ -4,6 +4,8 @@ The job's functions are found as objects and read, so what they are called makes
 None of the job's code runs.
 """
 
+import contextlib
+import functools
 import gc
 import inspect
 import types
@@ -16,7 +18,7 @@ import torch
 from memwatch._holders.frames import visible_variables
 from memwatch._holders.roots import is_library_file
 from memwatch._postmortem.bytecode import Statement, statement_at, statements_of
-from memwatch._runtime.objects import own_attributes, own_class_tables
+from memwatch._runtime.objects import live_instances, own_attributes, own_class_tables
 from memwatch._shim.sources import TORCH_DIR
 
 _AUTOGRAD = (torch.autograd.backward, torch.autograd.grad, torch.Tensor.backward)
@@ -27,7 +29,7 @@ _DIFFERENTIATORS = tuple(
 )
 _DETACHING = ("detach", "item", "data", "tolist", "shape")
 _COLLECTING = ("append", "appendleft", "extend", "add", "insert", "put", "update", "add_")
-_MAX_DEPTH, _MAX_FUNCTIONS = 4, 150
+_MAX_DEPTH, _MAX_FUNCTIONS, _MAX_CALLBACKS, _MAX_WRAPPERS = 4, 150, 16, 32
 
 Place = tuple[types.FrameType, int]  # with the offset of the instruction that is running
 
@@ -53,6 +55,19 @@ def reaches_backward(places: list[Place], name: str | None, if_a_library_gets_it
         if flow.follow(start, names, variables, 0, has_the_value=is_returned or not name):
             return True
         is_returned = flow.is_returned
+    return False
+
+
+def is_differentiated_on_exit() -> bool:
+    """Whether an open `with` block's generator will differentiate what it has handed out."""
+    for manager in live_instances(contextlib._GeneratorContextManager):
+        frame = getattr(own_attributes(manager).get("gen"), "gi_frame", None)
+        if frame is None or is_library_file(frame.f_code.co_filename):
+            continue
+        start = statement_at(statements_of(frame.f_code), frame.f_lasti)
+        names = frozenset(read.name for read in start.reads)
+        if start.returns and _Flow(set()).follow(start, names, visible_variables(frame), 0):
+            return True
     return False
 
 
@@ -131,7 +146,7 @@ class _Flow:
 
 def _resolve(statement: Statement, variables: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:
     """Each name that is read, with the object that it is read from and its value, where known."""
-    value = None
+    value: Any = None
     for name, is_attribute in statement.reads:
         owner = value if is_attribute else None
         if is_attribute:
@@ -139,12 +154,28 @@ def _resolve(statement: Statement, variables: Mapping[str, Any]) -> Iterator[tup
             value = next((table[name] for table in tables if name in table), None)
         else:
             value = variables.get(name)
-        function = value
-        if type(function) is types.MethodType:
-            owner, function = function.__self__, function.__func__
-        while type(function) is types.FunctionType and "__wrapped__" in vars(function):
-            function = vars(function)["__wrapped__"]
-        yield name if is_attribute else "", owner, function
+        # Any member of a table of callbacks may be the one that is called.
+        is_table = type(value) in (dict, list, tuple) and len(value) <= _MAX_CALLBACKS
+        members = [*(value.values() if type(value) is dict else value)] if is_table else []
+        for callee in members if members and all(map(callable, members)) else [value]:
+            yield name if is_attribute else "", *_function_behind(owner, callee)
+
+
+def _function_behind(owner: Any, callee: Any) -> tuple[Any, Any]:
+    """The `self` and the function that calling it would run. Anything else is left as it is."""
+    for _ in range(_MAX_WRAPPERS):
+        call = next((t["__call__"] for t in own_class_tables(callee) if "__call__" in t), None)
+        if type(callee) is types.MethodType:
+            owner, callee = callee.__self__, callee.__func__
+        elif type(callee) is functools.partial:
+            callee = callee.func
+        elif type(callee) is types.FunctionType and "__wrapped__" in vars(callee):
+            callee = vars(callee)["__wrapped__"]
+        elif type(call) is types.FunctionType:
+            owner, callee = callee, call
+        else:
+            break
+    return owner, callee
 
 
 def _closure_of(function: types.FunctionType) -> dict[str, Any]:

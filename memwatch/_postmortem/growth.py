@@ -1,5 +1,7 @@
 """Leaks that grow as the job goes on. memwatch/_record/trend.py says what growing is."""
 
+import re
+from bisect import bisect
 from collections.abc import Iterator
 
 from memwatch._holders import roots
@@ -83,6 +85,11 @@ def _is_a_leak(pile: Pile, evidence: Evidence) -> bool:
     )
 
 
+def _outer_container(pile: Pile) -> str:
+    """A dict of lists, as hooks fill for each layer, is one collection."""
+    return re.sub(r"\['.*", "", pile.path.container)
+
+
 def collected(evidence: Evidence) -> Iterator[Cause]:
     collections = (
         pile
@@ -90,18 +97,22 @@ def collected(evidence: Evidence) -> Iterator[Cause]:
         if pile.count >= 2 and (pile.path.is_collected or any(b.terms > 2 for b in pile.blocks))
     )
     leaks = (pile for pile in collections if _is_a_leak(pile, evidence))
-    for pile, size_bytes, own in grouped(leaks, lambda p: (p.path.wording, p.path.container)):
+    for pile, size_bytes, own in grouped(leaks, lambda p: (p.path.wording, _outer_container(p))):
         has_graphs = any(each.is_graph and 2 * each.size_bytes > size_bytes for each in own)
-        things = plural(pile.count, "autograd graph" if has_graphs else "tensor")
+        count = sum(each.count for each in own if each.is_graph == pile.is_graph)
+        things = plural(count, "autograd graph" if has_graphs else "tensor")
+        holder, container = pile.path.text(as_pattern=True), pile.path.container
+        if any(each.path.container != container for each in own):
+            holder, container = f"{holder} and others like it", _outer_container(pile)
         reason = (
             f"Use kept rising. {things}{origin(pile.main_site)}, of {format_size(size_bytes)} in "
-            f"all, are held by {pile.path.text(as_pattern=True)}."
+            f"all, are held by {holder}."
         )
         key = "collected graphs" if has_graphs else "collected"
         if ".<cache>" in pile.path.pattern:
             key = "result cache"
             reason += " That is a functools.lru_cache."
-        yield leak(key, size_bytes, reason, pile.path.container, pile.main_site)
+        yield leak(key, size_bytes, reason, container, pile.main_site)
 
 
 def replaced_by_larger(evidence: Evidence) -> Iterator[tuple[Pile, int, bool]]:
@@ -115,14 +126,21 @@ def replaced_by_larger(evidence: Evidence) -> Iterator[tuple[Pile, int, bool]]:
         uses = {use for each in own for use in each.sites}
         others = (u for u in evidence.sites if u.site.kind == "activations" and u not in uses)
         if 2 * sum(use.grown_bytes for use in others) < sum(use.grown_bytes for use in uses):
-            yield pile, size_bytes, all(_is_a_cache(use, evidence) for use in pile.sites)
+            yield pile, size_bytes, _is_a_cache(own, evidence)
         # Otherwise it is the batch that grows, as when the data is sorted by length.
 
 
-def _is_a_cache(use: SiteUse, evidence: Evidence) -> bool:
-    """A model has enlarged it again and again, with no training in between."""
-    rises = (high.allocations for high in use.highs[-2:])
-    return bool(use.site.module) and all(rise > evidence.last_trained for rise in rises)
+def _is_a_cache(piles: list[Pile], evidence: Evidence) -> bool:
+    """A model enlarges it, within its call or between its layers, with no training in between."""
+    uses = {use for pile in piles for use in pile.sites}
+    if any(high.allocations <= evidence.last_trained for use in uses for high in use.highs[-2:]):
+        return False
+    numbers = {use.number for use in uses}
+    births = sorted(block.birth for block in evidence.blocks if block.site in numbers)
+    layers = (use.age for use in evidence.sites if use.site.phase == "forward" and use.site.module)
+    # Outputs that are joined after each call have all of the model's work in one gap.
+    gaps = {bisect(births, age.last_allocation) for age in layers if age} - {0, len(births)}
+    return len(gaps) >= 2 or any(use.site.module for use in uses)
 
 
 def ever_larger(evidence: Evidence) -> Iterator[Cause]:

@@ -116,7 +116,8 @@ def _waiting_graphs(evidence: Evidence) -> Iterator[Cause]:
                 f"wait for one backward pass in {pile.name}."
             )
             size_bytes = pile.size_bytes - pile.size_bytes // pile.count
-            yield _cause("waiting graphs", size_bytes, reason, site=pile.main_site)
+            key = "waiting graphs" if evidence.awaits_backward else "idle graphs"
+            yield _cause(key, size_bytes, reason, site=pile.main_site)
 
 
 def _growing_cache(evidence: Evidence) -> Iterator[Cause]:

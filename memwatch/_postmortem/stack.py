@@ -4,6 +4,7 @@ import types
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import torch
 from torch import nn
 
 from memwatch._holders.frames import variables_of, visible_variables
@@ -49,13 +50,23 @@ def describe(stack: tuple[Frame, ...]) -> str | None:
 
 
 def is_evaluating(start: Start) -> bool:
-    """Whether the model that is being called is in eval mode, or else all that the job names."""
+    """Whether the model that is being called is in eval mode, or else all that the job names.
+
+    A frozen one does not count: it has a graph only if its input is what is being optimized.
+    """
     models = [_running_model(start)]
     if models == [None]:
         frames = (f for f, _ in frames_of(start) if not is_library_file(f.f_code.co_filename))
         values = (value for frame in frames for value in visible_variables(frame).values())
         models = [value for value in values if _has_parts(value)]
+    models = [each for each in models if not _is_frozen(each)]
     return bool(models) and all(own_attributes(each).get("training") is False for each in models)
+
+
+def _is_frozen(model: object) -> bool:
+    with torch._C.DisableTorchFunction():
+        flags = [each.requires_grad for each in _parameters_of(model)]
+    return bool(flags) and not any(flags)
 
 
 def _has_parts(value: object) -> bool:
@@ -66,13 +77,18 @@ def _has_parts(value: object) -> bool:
 
 def running_parameters(start: Start) -> frozenset[int]:
     """The id() of each of that module's."""
-    modules, seen, found = [_running_model(start)], set(), set[int]()
+    return frozenset(map(id, _parameters_of(_running_model(start))))
+
+
+def _parameters_of(model: object) -> Iterator[torch.Tensor]:
+    """Not through parameters(), which the job may have overridden."""
+    modules, seen = [model], set()
     for module in modules:
         if id(module) not in seen:
             seen.add(id(module))
             modules += own_attributes(module).get("_modules", {}).values()
-            found.update(map(id, own_attributes(module).get("_parameters", {}).values()))
-    return frozenset(found)
+            parameters = own_attributes(module).get("_parameters", {}).values()
+            yield from (each for each in parameters if each is not None)
 
 
 def _running_model(start: Start) -> object:

@@ -185,6 +185,34 @@ KINDS = {
         state = Node(block(16), state)
     """: ("leak", "are held by state.last.last….value", "state.last.last"),
     """
+    class Node:
+        __slots__ = "last", "value"
+    state = None
+    while True:
+        node = Node()
+        node.value, node.last, state = block(16), state, node
+    """: ("leak", "last.last….value", "last.last"),
+    """
+    import collections
+    outputs = collections.defaultdict(list)
+    while True:
+        for layer in range(24):
+            outputs[f"layer{layer}"].append(block(2))
+    """: ("leak", "and others like it", "collecting them in outputs,"),
+    """
+    model, outputs = model_of(1024, 2), []
+    for _ in range(1000):
+        out = model(rows(2048)); out.mean().backward(); outputs.append(out)
+    """: ("leak", "are held by outputs[*]", "outputs"),
+    """
+    model, joined = model_of(1024, 4).eval(), dict.fromkeys("abcd", rows(0))
+    with torch.no_grad():
+        for _ in range(1000):
+            output = model(rows(1024))
+            for name in joined:
+                joined[name] = torch.cat([joined[name], output.neg()])
+    """: ("leak", "replaced by a larger one", "Move each piece"),
+    """
     kept = []
     for _ in range(100):
         kept.append(block(180))

@@ -1,7 +1,9 @@
 """Jobs with no fault, each of which needs more than its 2 GiB. The argument names one."""
 
 import collections
+import contextlib
 import copy
+import functools
 import sys
 
 import torch
@@ -229,6 +231,78 @@ def losses_that_are_gathered_for_a_helper():
     for _ in range(64):
         losses.append(model(batch(4096)).mean())
     learn(losses)
+
+
+def gathered(model, losses):
+    for _ in range(64):
+        losses.append(model(batch(4096)).mean())
+    return losses
+
+
+class Scaler:
+    def __call__(self, optimizer, terms):
+        (1024 * sum(terms)).backward()
+        optimizer.step()
+
+
+@job("each microbatch")
+def losses_for_a_callable_object():
+    model, scaler = network(depth=3), Scaler()
+    optimizer = torch.optim.SGD(model.parameters())
+    scaler(optimizer, gathered(model, []))
+
+
+@job("each microbatch")
+def losses_for_a_partial_in_a_table():
+    model, losses = network(depth=3), []
+    hooks = {"end": functools.partial(Scaler(), torch.optim.SGD(model.parameters()))}
+    for _ in range(64):
+        losses.append(model(batch(4096)).mean())
+    hooks["end"](losses)
+
+
+@job("each microbatch")
+def losses_whose_backward_ends_a_with_block():
+    @contextlib.contextmanager
+    def update(optimizer):
+        terms = []
+        yield terms
+        sum(terms).backward()
+        optimizer.step()
+
+    model = network(depth=3)
+    with update(torch.optim.SGD(model.parameters())) as losses:
+        for _ in range(64):
+            losses.append(model(batch(4096)).mean())
+
+
+@job("KV cache")
+def a_kv_cache_that_grows_between_the_layers():
+    model, hidden = trained(network(depth=6)).eval(), batch(2048)
+    past = [hidden[:0] for _ in model[::2]]
+    with torch.no_grad():
+        for _ in range(1024):
+            for number, layer in enumerate(model[::2]):
+                hidden = layer(hidden)
+                past[number] = torch.cat([past[number], hidden])
+
+
+@job("checkpointing")
+def an_input_that_is_optimized_through_a_frozen_model():
+    model, image = network(depth=3).eval().requires_grad_(False), batch(4096).requires_grad_()
+    optimizer, state = torch.optim.SGD([image]), image
+    for _ in range(200):
+        state = state - model(state)
+    state.mean().backward()
+    optimizer.step()
+
+
+@job("unrolled RNN")
+def an_rnn_that_keeps_each_output():
+    cell, outputs = trained(network(depth=2)), [batch(4096)]
+    for _ in range(200):
+        outputs.append(cell(outputs[-1]))
+    torch.stack(outputs).mean().backward()
 
 
 @job("each microbatch")
