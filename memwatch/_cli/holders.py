@@ -47,6 +47,8 @@ def _ask(entry: Entry, record: Path, pid: int) -> stored.Answer:
     cure = f"`memwatch profile {pid}` needs no answer from it."
     if not entry.alive:
         raise MemwatchError(f"Process {pid} has ended, or this is a copy of its record. {cure}")
+    if not entry.record.answers:
+        raise MemwatchError(f"Process {pid} runs a memwatch that is too old to answer.")
     asked_ns, deadline = time.time_ns(), time.monotonic() + _WAIT_SECONDS
     try:
         stored.ask(record)

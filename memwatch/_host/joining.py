@@ -61,10 +61,17 @@ def _is_resident(figures: dict[str, int], unattributed_bytes: int) -> bool:
 
 
 def _add_headroom(figures: dict[str, int], gpu: Gpu) -> None:
-    if "committed_bytes" in figures:
+    if "recent_peak_allocated_bytes" in figures:
         ceiling = figures["reserved_bytes"] + gpu.free_bytes
         ceiling = min(ceiling, figures.get("limit_bytes", ceiling))
-        figures["headroom_bytes"] = ceiling - figures["committed_bytes"]
+        figures["headroom_bytes"] = ceiling - figures.get("committed_bytes", _committed(figures))
+
+
+def _committed(figures: dict[str, int]) -> int:
+    """For a job of a release that does not record it. This errs on the high side."""
+    in_pools = figures.get("graph_pool_bytes", 0) + figures.get("user_pool_bytes", 0)
+    in_pools -= figures.get("graph_pool_requested_bytes", 0)
+    return figures["recent_peak_allocated_bytes"] + in_pools
 
 
 def _identity(row: Row) -> tuple[int, int]:

@@ -29,6 +29,7 @@ _HAS_MODULES = 2
 _HAS_EXITED = 4
 _IS_COPY = 8
 _HAS_PROFILE = 16
+_ANSWERS = 32
 _MODULES_HEAD = struct.Struct("<II")  # checksum, length
 _MODULE = struct.Struct("<qHBB")  # bytes, the device's position, a tag, length of the name
 _MAX_MODULES = 21
@@ -98,6 +99,7 @@ class Record:
     has_exited: bool = False  # in good order, as against killed or still running
     is_copy: bool = False
     has_profile: bool = False
+    answers: bool = False  # `memwatch holders`
     # Where the profile's summary is in the file, and each device in the order that it goes by.
     summary_offset: int = field(default=0, compare=False, repr=False)
     devices: tuple[Device, ...] = field(default=(), compare=False, repr=False)
@@ -166,6 +168,7 @@ def decode(data: bytes) -> Record:
         has_exited=bool(flags & _HAS_EXITED),
         is_copy=bool(flags & _IS_COPY),
         has_profile=bool(flags & _HAS_PROFILE),
+        answers=bool(flags & _ANSWERS),
         summary_offset=end + section_bytes(len(devices)) + (1 + len(devices)) * SERIES_BYTES,
         devices=tuple(devices),
     )

@@ -27,7 +27,7 @@ def container(proc, monkeypatch):
 
 
 def job(pid, start, alive=True, **figures):
-    figures = {"reserved_bytes": 300, "committed_bytes": 200} | figures
+    figures = {"reserved_bytes": 300, "recent_peak_allocated_bytes": 200} | figures
     process = replace(PROCESS, pid=pid, start_ticks=start)
     return Entry(Record(process, 0, True, {GPU0: figures}), alive, 0)
 
@@ -45,6 +45,12 @@ def test_headroom_is_what_is_reserved_or_free_above_the_recent_peak(proc):
     host = join(jobs)
     assert column(host, "headroom_bytes") == [200, 150, -50, None]
     assert host.unattributed_bytes == {GPU0.uuid: 0}
+
+
+def test_the_pools_of_a_job_of_an_earlier_release_are_no_headroom(proc):
+    pools = {"graph_pool_bytes": 60, "graph_pool_requested_bytes": 10, "user_pool_bytes": 30}
+    host = join([job(1, 1, **pools), job(2, 2, **pools, committed_bytes=250)])
+    assert column(host, "headroom_bytes") == [120, 150]
 
 
 def test_processes_in_containers_are_told_apart_though_each_is_pid_1(proc):
