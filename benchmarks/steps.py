@@ -49,15 +49,17 @@ def gpt2(device: str) -> Step:
 
 
 def varying_shapes(device: str) -> Step:
-    """GPT-2 on sequences of 32 to 160 tokens, in the same order in every process."""
+    """GPT-2 on sequences of 33 lengths, in the same random order in every process."""
     (model, tokens), generator = _gpt2(device, length=160), random.Random(0)
-    model.loss_type = "ForCausalLM"
+    model.loss_type, lengths = "ForCausalLM", range(32, 161, 4)
 
-    def loss() -> torch.Tensor:
-        batch = tokens[:, : generator.randint(32, 160)].contiguous()
+    def loss_at(length: int) -> Any:
+        batch = tokens[:, :length].contiguous()
         return model(batch, labels=batch).loss
 
-    return _training(model, loss)
+    for length in lengths:  # cuDNN takes a tenth of a second to plan for each
+        loss_at(length).backward()
+    return _training(model, lambda: loss_at(generator.choice(lengths)))
 
 
 def decoding(device: str) -> Step:
