@@ -182,8 +182,8 @@ def test_the_largest_come_first_with_what_keeps_them(device):
     assert holders_summary(found) == [
         (32, 1, f"whole, {place}"),
         (20, 10, f"{__name__}.KEPT[*]"),
-        (16, 1, f"trainer.0.weight, {place}"),
-        (16, 1, f"trainer.0.weight.grad, {place}"),
+        (16, 1, f"trainer.model.0.weight, {place}"),
+        (16, 1, f"trainer.model.0.weight.grad, {place}"),
     ]
     assert (found[0].shape, found[0].dtype, found[0].device) == ((4, 8 * MiB), "uint8", device)
     assert (
