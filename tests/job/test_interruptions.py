@@ -62,6 +62,7 @@ def test_a_signal_is_not_lost_while_a_module_is_named_or_forgotten():
 @pytest.mark.job(MEMWATCH="1")
 def test_a_signal_is_not_lost_in_an_optimizers_step_and_later_steps_are_counted():
     optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))])
+    optimizer.step()  # in the first, torch imports a module and ignores any exception
     assert interrupt_everywhere(optimizer.step) > 0
     step = memwatch.profile("cpu").step
     optimizer.step()
