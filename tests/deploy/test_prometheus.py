@@ -114,8 +114,9 @@ def test_every_query_of_every_panel_returns_the_expected_data(python, tmp_path, 
     kinds = prometheus.ask(QUERIES["What each peak was made of", ""], rank="2")
     assert {labels["kind"]: mib for labels, mib in kinds} == {"activations": 300, "other": 200}
 
-    firing = {(m["alertname"], m["rank"]) for m, _ in prometheus.ask("ALERTS")}
-    assert firing == {("MemwatchOutOfMemory", "2")}
+    eventually(lambda: prometheus.ask('ALERTS{alertname="MemwatchLeak"}'))
+    alerts = {(m["alertname"], m["rank"], m["alertstate"]) for m, _ in prometheus.ask("ALERTS")}
+    assert alerts == {("MemwatchOutOfMemory", "2", "firing"), ("MemwatchLeak", "1", "pending")}
     choices = {}
     for variable in DASHBOARD["templating"]["list"]:
         if found := re.fullmatch(r"label_values\((.*), (\w+)\)", variable["query"]):

@@ -17,7 +17,7 @@ from memwatch._shim.library import load_library
 
 # The ways in which the package names the shim.
 THE_SHIM = re.compile(
-    r"(self\._)?(shim|tracing)|counting\.(tracing|library\(\))|.*backend\.start\(\)"
+    r"(self\.)?_?(shim|tracing)|counting\.(tracing|library\(\))|.*backend\.start\(\)"
 )
 
 
