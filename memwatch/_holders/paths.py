@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import re
 import sys
 import types
 from collections import deque
@@ -76,12 +77,12 @@ def _members(value: Any, path: Path) -> Iterator[tuple[Any, Path]]:
         yield value.__defaults__, path.then(".__defaults__")
         return
     if issubclass(kind, dict):
-        is_small = dict.__len__(value) <= 32
+        is_a_record = _has_fixed_names(value)
         for key, member in islice(dict.items(value), _MAX_MEMBERS):
             if gc.is_tracked(member):
                 name = repr(key)[:40] if type(key) in (str, int) else "…"
-                pattern = None if is_small and type(key) is str else "[*]"
-                is_key_of_an_item = type(key) is int or (type(key) is str and not is_small)
+                pattern = None if is_a_record and type(key) is str else "[*]"
+                is_key_of_an_item = type(key) is int or (type(key) is str and not is_a_record)
                 yield member, path.then(f"[{name}]", pattern, collected=is_key_of_an_item)
     for base in _SEQUENCES:
         if issubclass(kind, base):
@@ -104,6 +105,14 @@ def _members(value: Any, path: Path) -> Iterator[tuple[Any, Path]]:
     for member in gc.get_referents(value):
         if member is not attributes and member is not kind:
             yield member, path.then(".<cache>" if is_cache else "", collected=is_cache)
+
+
+def _has_fixed_names(table: dict[Any, Any]) -> bool:
+    """False for a large dict, and for one whose keys are numbered, as in "step 1", "step 2"."""
+    if dict.__len__(table) > 32:
+        return False
+    names = [re.sub(r"\d+", "", key) for key in dict.keys(table) if type(key) is str]
+    return len(names) < 4 or len(set(names)) > 1
 
 
 def _slots(value: Any) -> dict[str, Any]:

@@ -133,10 +133,13 @@ def replaced_by_larger(evidence: Evidence) -> Iterator[tuple[Pile, int, bool]]:
 def _is_a_cache(piles: list[Pile], evidence: Evidence) -> bool:
     """A model enlarges it, within its call or between its layers, with no training in between."""
     uses = {use for pile in piles for use in pile.sites}
-    if any(high.allocations <= evidence.last_trained for use in uses for high in use.highs[-2:]):
-        return False
     numbers = {use.number for use in uses}
     births = sorted(block.birth for block in evidence.blocks if block.site in numbers)
+    rises = [high.allocations for use in uses for high in use.highs[-2:]]
+    # An earlier sequence may have been as long, and this one has then made no new high.
+    has_begun_again = max(rises) < evidence.last_trained < births[0]
+    if min(rises) <= evidence.last_trained and not has_begun_again:
+        return False
     layers = (use.age for use in evidence.sites if use.site.phase == "forward" and use.site.module)
     # Outputs that are joined after each call have all of the model's work in one gap.
     gaps = {bisect(births, age.last_allocation) for age in layers if age} - {0, len(births)}

@@ -196,8 +196,8 @@ KINDS = {
     import collections
     outputs = collections.defaultdict(list)
     while True:
-        for layer in range(24):
-            outputs[f"layer{layer}"].append(block(2))
+        for name in "abcdefghijklmnopqrstuvwx":
+            outputs[name].append(block(2))
     """: ("leak", "and others like it", "collecting them in outputs,"),
     """
     model, outputs = model_of(1024, 2), []
