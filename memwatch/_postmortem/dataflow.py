@@ -5,7 +5,6 @@ None of the job's code runs.
 """
 
 import contextlib
-import functools
 import gc
 import inspect
 import types
@@ -18,7 +17,7 @@ import torch
 from memwatch._holders.frames import visible_variables
 from memwatch._holders.roots import is_library_file
 from memwatch._postmortem.bytecode import Statement, statement_at, statements_of
-from memwatch._runtime.objects import live_instances, own_attributes, own_class_tables
+from memwatch._runtime.objects import call_chain, live_instances, own_attributes, own_class_tables
 from memwatch._shim.sources import TORCH_DIR
 
 _AUTOGRAD = (torch.autograd.backward, torch.autograd.grad, torch.Tensor.backward)
@@ -29,7 +28,7 @@ _DIFFERENTIATORS = tuple(
 )
 _DETACHING = ("detach", "item", "data", "tolist", "shape")
 _COLLECTING = ("append", "appendleft", "extend", "add", "insert", "put", "update", "add_")
-_MAX_DEPTH, _MAX_FUNCTIONS, _MAX_CALLBACKS, _MAX_WRAPPERS = 4, 150, 16, 32
+_MAX_DEPTH, _MAX_FUNCTIONS, _MAX_CALLBACKS = 4, 150, 16
 
 Place = tuple[types.FrameType, int]  # with the offset of the instruction that is running
 
@@ -158,24 +157,7 @@ def _resolve(statement: Statement, variables: Mapping[str, Any]) -> Iterator[tup
         is_table = type(value) in (dict, list, tuple) and len(value) <= _MAX_CALLBACKS
         members = [*(value.values() if type(value) is dict else value)] if is_table else []
         for callee in members if members and all(map(callable, members)) else [value]:
-            yield name if is_attribute else "", *_function_behind(owner, callee)
-
-
-def _function_behind(owner: Any, callee: Any) -> tuple[Any, Any]:
-    """The `self` and the function that calling it would run. Anything else is left as it is."""
-    for _ in range(_MAX_WRAPPERS):
-        call = next((t["__call__"] for t in own_class_tables(callee) if "__call__" in t), None)
-        if type(callee) is types.MethodType:
-            owner, callee = callee.__self__, callee.__func__
-        elif type(callee) is functools.partial:
-            callee = callee.func
-        elif type(callee) is types.FunctionType and "__wrapped__" in vars(callee):
-            callee = vars(callee)["__wrapped__"]
-        elif type(call) is types.FunctionType:
-            owner, callee = callee, call
-        else:
-            break
-    return owner, callee
+            yield name if is_attribute else "", *call_chain(callee, owner)[-1]
 
 
 def _closure_of(function: types.FunctionType) -> dict[str, Any]:

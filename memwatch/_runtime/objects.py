@@ -5,8 +5,10 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import chain, compress, starmap
-from types import GetSetDescriptorType, MemberDescriptorType
+from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, MethodType
 from typing import Any
+
+_MAX_WRAPPERS = 32
 
 
 def live_instances(kind: type) -> list[Any]:
@@ -37,6 +39,25 @@ def when_freed(value: object, *calls: Callable[[], object]) -> "weakref.ref[Any]
 def own_class_tables(value: object) -> Iterator[Mapping[str, Any]]:
     """The __dict__ of its class and of each base, in the order in which Python searches them."""
     return map(type.__dict__["__dict__"].__get__, type.__dict__["__mro__"].__get__(type(value)))
+
+
+def call_chain(callee: Any, owner: Any = None) -> list[tuple[Any, Any]]:
+    """What a call passes through, the outermost first, each after its `self`. None of it runs."""
+    links = [(owner, callee)]
+    for _ in range(_MAX_WRAPPERS):
+        call = next((t["__call__"] for t in own_class_tables(callee) if "__call__" in t), None)
+        if type(callee) is MethodType:
+            owner, callee = callee.__self__, callee.__func__
+        elif type(callee) is partial:
+            callee = callee.func
+        elif type(callee) is FunctionType and "__wrapped__" in vars(callee):
+            callee = vars(callee)["__wrapped__"]
+        elif type(call) is FunctionType:
+            owner, callee = callee, call
+        else:
+            break
+        links.append((owner, callee))
+    return links
 
 
 def own_attributes(value: object) -> dict[Any, Any]:

@@ -10,7 +10,7 @@ import gc
 import inspect
 import operator
 from collections.abc import Callable
-from types import CodeType, FunctionType, MethodType
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -19,11 +19,10 @@ from torch.optim import Optimizer
 
 from memwatch._runtime.dynamo import never_compiled, skip_frame
 from memwatch._runtime.module_tree import address_of
-from memwatch._runtime.objects import live_instances, own_attributes, when_freed
+from memwatch._runtime.objects import call_chain, live_instances, own_attributes, when_freed
 from memwatch._runtime.steps import Member, Steps
 from memwatch._shim.library import Library
 
-_MAX_WRAPPERS = 32
 _MAX_STATE_DEPTH = 6
 
 _shim: Library  # set by follow_optimizers()
@@ -126,19 +125,7 @@ def _count_update(member: Member) -> None:
 
 def _unwrapped(callee: Any) -> list[FunctionType]:
     """The Python functions that a call passes through, the outermost first. None of them runs."""
-    functions = []
-    for _ in range(_MAX_WRAPPERS):
-        kind = type(callee)
-        if kind is FunctionType:
-            functions.append(callee)
-            callee = vars(callee).get("__wrapped__")
-        elif kind is MethodType:
-            callee = callee.__func__
-        elif kind is functools.partial:
-            callee = callee.func
-        elif type(callee := inspect.getattr_static(kind, "__call__", None)) is not FunctionType:
-            break
-    return functions
+    return [each for _, each in call_chain(callee) if type(each) is FunctionType]
 
 
 def _note_state(optimizer: Optimizer | None) -> None:
