@@ -1,13 +1,45 @@
 """What only torch's cudaMallocAsync allocator has."""
 
+import ctypes
+import time
+
 import pytest
 import torch
 
 import memwatch
+from tests import stand_in
 from tests.profile.sites import check_sums
-from tests.support import MiB, assert_agrees_with_torch, block, capture, warnings_in
+from tests.support import (
+    MiB,
+    assert_agrees_with_torch,
+    block,
+    capture,
+    eventually,
+    figures_by_device,
+    own_entries,
+    warnings_in,
+)
 
 pytestmark = pytest.mark.malloc_async
+
+
+def call_cuda(name, *arguments):
+    assert getattr(ctypes.CDLL(None), name)(*arguments) == 0
+
+
+def grow_the_pool(mib):
+    """With no rise in torch's blocks, as when the pool's free space is in fragments."""
+    address = ctypes.c_void_p()
+    call_cuda("cudaMallocAsync", ctypes.byref(address), ctypes.c_size_t(mib * MiB), None)
+    call_cuda("cudaFreeAsync", address, None)
+
+
+def trim_the_pool():
+    """With no call to torch's allocator, as when the driver needs the memory."""
+    pool = ctypes.c_void_p()
+    torch.cuda.synchronize()
+    call_cuda("cudaDeviceGetDefaultMemPool", ctypes.byref(pool), 0)
+    call_cuda("cudaMemPoolTrimTo", pool, ctypes.c_size_t(0))
 
 
 @pytest.mark.job(MEMWATCH="1")
@@ -20,6 +52,50 @@ def test_each_gpu_counts_exact_sizes_and_reserves_what_its_pool_does(each_gpu):
     torch.cuda.empty_cache()
     assert memwatch.snapshot().reserved_bytes < 70 * MiB
     assert_agrees_with_torch(each_gpu)
+
+
+@pytest.mark.stand_in
+@pytest.mark.job(MEMWATCH="1")
+def test_blocks_that_the_pool_has_room_for_ask_the_driver_nothing():
+    block(100, "cuda")
+    asked_before = stand_in.pool_questions()
+    kept = [block(mib, "cuda") for mib in (60, 30, 1)]
+    assert stand_in.pool_questions() == asked_before > 0
+    kept.append(block(100, "cuda"))
+    assert stand_in.pool_questions() > asked_before
+    assert_agrees_with_torch("cuda:0")
+
+
+@pytest.mark.job(MEMWATCH="1")
+def test_the_record_follows_the_pool_with_no_allocation_or_reader(cuda):
+    def recorded_bytes():
+        return figures_by_device(own_entries()[0]).get(cuda, {}).get("reserved_bytes")
+
+    block(1, cuda)
+    grow_the_pool(200)
+    assert torch.cuda.memory_reserved() >= 200 * MiB
+    eventually(lambda: recorded_bytes() == torch.cuda.memory_reserved())
+
+
+@pytest.mark.job(MEMWATCH="1")
+def test_the_peak_of_reserved_bytes_survives_a_trim_that_torch_did_not_make(cuda):
+    block(1, cuda)
+    grow_the_pool(200)
+    trim_the_pool()
+    assert memwatch.snapshot().peak_reserved_bytes >= 200 * MiB
+    assert_agrees_with_torch(cuda, peaks=False)
+    assert memwatch.snapshot().peak_reserved_bytes == torch.cuda.max_memory_reserved()
+
+
+@pytest.mark.job(MEMWATCH="1")
+def test_a_peak_of_reserved_bytes_below_the_pools_high_survives_an_emptied_cache(cuda):
+    block(400, cuda)
+    torch.cuda.empty_cache()
+    memwatch.reset_peaks()
+    grow_the_pool(200)
+    highest_bytes = torch.cuda.memory_reserved()
+    torch.cuda.empty_cache()
+    assert 200 * MiB <= memwatch.snapshot().peak_reserved_bytes == highest_bytes < 400 * MiB
 
 
 @pytest.mark.job
@@ -59,6 +135,15 @@ def test_a_capture_is_not_spoilt_and_its_blocks_are_not_the_pools(cuda):
     assert output[-1].item() == (1 << 20) - 1
     assert memwatch.snapshot().allocated_bytes == pytest.approx(source.nbytes, abs=1024)
     check_sums(cuda)
+
+
+@pytest.mark.job(MEMWATCH="1")
+def test_the_samplers_turns_spoil_no_capture_that_torch_knows_nothing_of(cuda):
+    block(1, cuda)
+    stream, graph = ctypes.c_void_p(torch.cuda.Stream().cuda_stream), ctypes.c_void_p()
+    call_cuda("cudaStreamBeginCapture", stream, 0)  # in the mode that binds every thread
+    time.sleep(0.6)
+    call_cuda("cudaStreamEndCapture", stream, ctypes.byref(graph))
 
 
 @pytest.mark.job(MEMWATCH="1")

@@ -73,3 +73,8 @@ def hold_frees(value):
 
 def frees_waiting():
     return _ask("frees_waiting")
+
+
+def pool_questions():
+    """How often this thread has asked for a pool's figures."""
+    return _ask("pool_questions")

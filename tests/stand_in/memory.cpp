@@ -22,6 +22,7 @@ auto& ranges = *new std::map<const char*, Range>;
 uint64_t last_number = 0;
 size_t used[kDevices];
 std::atomic<int> frees_are_held, frees_waiting;
+thread_local int pool_questions;
 
 const std::pair<const char* const, Range>* range_at(const void* address) {
   auto after = ranges.upper_bound(static_cast<const char*>(address));
@@ -121,6 +122,7 @@ cudaError_t cudaMalloc(void** block, size_t size) {
 // While frees are held, the GPU seems to have work queued that never ends.
 int stand_in_hold_frees(int value) { return frees_are_held = value; }
 int stand_in_frees_waiting() { return frees_waiting; }
+int stand_in_pool_questions() { return pool_questions; }
 
 cudaError_t cudaFree(void* block) {
   for (++frees_waiting; frees_are_held;) usleep(1000);
@@ -190,6 +192,7 @@ cudaError_t cudaMemPoolSetAttribute(cudaMemPool_t handle, cudaMemPoolAttr which,
 cudaError_t cudaMemPoolGetAttribute(cudaMemPool_t handle, cudaMemPoolAttr which, void* value) {
   const Call call;
   if (spoils_a_capture()) return fail(cudaErrorStreamCaptureUnsupported);
+  ++pool_questions;
   const Pool& pool = *reinterpret_cast<Pool*>(handle);
   const std::map<cudaMemPoolAttr, size_t> values{
       {cudaMemPoolAttrUsedMemCurrent, pool.used},

@@ -129,15 +129,10 @@ bool Ledger::list(const void* address, const Block& block) noexcept {
   return !blocks_.has(address) && add_to_table(address, block);
 }
 
-bool Ledger::list_packed(const void* address, int64_t size, Charge charge) noexcept try {
+bool Ledger::list_packed(const void* address, int64_t size, Charge charge) noexcept {
   std::lock_guard guard(lock_);
-  if (unlikely(observer_ || blocks_.has_whole(address))) return false;
   charge.birth = allocations_;
-  if (unlikely(!blocks_.packed.add(PackedBlock::of(address, size, charge)))) return false;
-  lists_any_.store(true, std::memory_order_relaxed);
-  return true;
-} catch (const std::bad_alloc&) {
-  return false;
+  return add_packed(address, size, charge);
 }
 
 std::optional<Block> Ledger::unlist(const void* address) noexcept {
@@ -145,20 +140,44 @@ std::optional<Block> Ledger::unlist(const void* address) noexcept {
   return take_from_table(address);
 }
 
-void Ledger::allocate_direct(const void* address, int64_t bytes, Charge charge) noexcept {
+[[gnu::noinline]] void Ledger::allocate_direct(const void* address, int64_t bytes, Charge charge,
+                                               bool was_reserved) noexcept {
   std::lock_guard guard(lock_);
   // The last block at this address may have gone through a deleter fetched before counting began.
   if (const auto stale = take_from_table(address)) {
-    change_levels(-stale->size, -stale->size, stale->charge);
+    change_levels(-stale->size, was_reserved ? 0 : -stale->size, stale->charge);
   }
   charge.birth = allocations_ + 1;
-  if (add_to_table(address, {bytes, bytes, charge})) change_levels(bytes, bytes, charge);
+  if (add_to_table(address, {bytes, bytes, charge})) {
+    change_levels(bytes, was_reserved ? 0 : bytes, charge);
+  }
 }
 
-void Ledger::free_direct(const void* address, bool stays_reserved) noexcept {
+bool Ledger::allocate_within_reserved(const void* address, int64_t bytes, Charge charge) noexcept {
   std::lock_guard guard(lock_);
+  if (unlikely(now_.allocated + bytes > now_.reserved || hooks.levels_changed)) return false;
+  charge.birth = allocations_ + 1;
+  if (unlikely(!add_packed(address, bytes, charge))) return false;
+  change_levels(bytes, 0, charge);
+  return true;
+}
+
+bool Ledger::free_direct(const void* address, bool stays_reserved) noexcept {
+  std::lock_guard guard(lock_);
+  PackedBlock* const packed = blocks_.packed.find(address);
+  if (unlikely(packed == nullptr || observer_)) return free_unusual_block(address, stays_reserved);
+  const int64_t bytes = packed->size;
+  const Charge charge = packed->charge();
+  blocks_.packed.erase(packed);
+  change_levels(-bytes, stays_reserved ? 0 : -bytes, charge);
+  return true;
+}
+
+[[gnu::noinline]] bool Ledger::free_unusual_block(const void* address,
+                                                  bool stays_reserved) noexcept {
   const auto block = take_from_table(address);
   if (block) change_levels(-block->size, stays_reserved ? 0 : -block->size, block->charge);
+  return block.has_value();
 }
 
 void Ledger::unreserve(int64_t bytes) noexcept {
@@ -286,6 +305,15 @@ void Ledger::fill_details(Details& details) const noexcept {
   details.inactive_split_bytes = inactive_split_bytes_;
   details.limit_bytes = limit_bytes_;
   details.alloc_retries = retries_;
+}
+
+bool Ledger::add_packed(const void* address, int64_t size, Charge charge) noexcept try {
+  if (unlikely(observer_ || blocks_.has_whole(address))) return false;
+  if (unlikely(!blocks_.packed.add(PackedBlock::of(address, size, charge)))) return false;
+  lists_any_.store(true, std::memory_order_relaxed);
+  return true;
+} catch (const std::bad_alloc&) {
+  return false;
 }
 
 // If the host is out of memory, the job has its block, and that matters more than the count.

@@ -99,10 +99,15 @@ class alignas(64) Ledger {
   bool lists(const void* address) noexcept;
   Block block_at(const void* address) noexcept;  // an empty one if it is not listed
 
-  // A block with no cache behind it, which is always listed. With `stays_reserved`, the caller
-  // later gives its size to unreserve().
-  void allocate_direct(const void* address, int64_t bytes, Charge charge) noexcept;
-  void free_direct(const void* address, bool stays_reserved) noexcept;
+  // A block whose allocator reports no totals, which is always listed. With `was_reserved`, the
+  // reserved bytes have it already. With `stays_reserved`, the caller sees to those later, as with
+  // unreserve(). Freeing returns whether the block was listed.
+  void allocate_direct(const void* address, int64_t bytes, Charge charge,
+                       bool was_reserved = false) noexcept;
+  bool free_direct(const void* address, bool stays_reserved) noexcept;
+  // The same with `was_reserved`. It returns false, and changes nothing, if the reserved bytes must
+  // be brought up to date first: they are too few, or a timeline shows each change.
+  bool allocate_within_reserved(const void* address, int64_t bytes, Charge charge) noexcept;
   void unreserve(int64_t bytes) noexcept;
 
   // Parts of the reserved bytes. No owner's part is known while an unknown pool holds any.
@@ -161,9 +166,11 @@ class alignas(64) Ledger {
     lists_any_.store(blocks_.size() != 0, std::memory_order_relaxed);
     lists_any_whole_.store(blocks_.has_any_whole(), std::memory_order_relaxed);
   }
+  bool add_packed(const void* address, int64_t size, Charge charge) noexcept;
   bool add_to_table(const void* address, Block block) noexcept;
   std::optional<Block> take_from_table(const void* address) noexcept;
   void report_unusual_free(int64_t change, const void* address) noexcept;
+  bool free_unusual_block(const void* address, bool stays_reserved) noexcept;
   void tell_of_free(const Block& block) noexcept;
   void fill_details(Details& details) const noexcept;
   void note_first_use() noexcept;

@@ -8,9 +8,10 @@
 #include "backends/cuda/allocator/counting/counter.h"
 #include "backends/cuda/allocator/counting/late_start.h"
 #include "backends/cuda/allocator/counting/pool_calls.h"
-#include "backends/cuda/allocator/counting/sampler.h"
+#include "backends/cuda/allocator/counting/sampled_stats.h"
 #include "backends/cuda/allocator/graph_pools/pools.h"
 #include "backends/cuda/allocator/mode.h"
+#include "backends/cuda/allocator/sampler.h"
 #include "backends/cuda/charges.h"
 #include "backends/cuda/shim.h"
 #include "backends/cuda/timeline/timing.h"
@@ -33,7 +34,7 @@ struct NativeBackend final : Backend {
     late_start::need_trace();
   }
   void note_workspaces() const override { cuda::note_workspaces(); }
-  void start_sampling() const override { sampler::start(); }
+  void start_sampling() const override { sampled_stats::start(); }
   void sample_now() const override {
     pools::reconcile();
     sampler::sample_now();

@@ -6,7 +6,7 @@
 #include "backends/cuda/allocator/counting/counter.h"
 #include "backends/cuda/allocator/counting/deleter.h"
 #include "backends/cuda/allocator/counting/pool_calls.h"
-#include "backends/cuda/allocator/counting/sampler.h"
+#include "backends/cuda/allocator/counting/sampled_stats.h"
 #include "backends/cuda/allocator/graph_pools/handles.h"
 #include "backends/cuda/allocator/graph_pools/parked_stats.h"
 #include "backends/cuda/allocator/graph_pools/pools.h"
@@ -226,7 +226,7 @@ caching::DeviceStats Shim::getDeviceStats(DeviceIndex device) {
 }
 
 void Shim::resetAccumulatedStats(DeviceIndex device) {
-  sampler::reset_accumulated(device);
+  sampled_stats::reset_accumulated(device);
   direct_stats::reset_accumulated(device);
 }
 

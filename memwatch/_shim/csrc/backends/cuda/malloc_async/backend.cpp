@@ -7,6 +7,7 @@
 #include <cmath>
 
 #include "api/bridge.h"
+#include "backends/cuda/allocator/sampler.h"
 #include "backends/cuda/charges.h"
 #include "backends/cuda/malloc_async/pool.h"
 #include "backends/cuda/outcome.h"
@@ -72,30 +73,42 @@ void read_limit(DeviceIndex device) noexcept try {
 }
 
 // It leaves the ledger first, since another thread may get the address as soon as torch has it.
-void counted_free(void* address) {
+[[gnu::hot, gnu::flatten]] void counted_free(void* address) {
   for (int device = 0; device < device_count; ++device) {
     if (driver_pools[device].is_open() && driver_pools[device].remove(address)) break;
   }
   torchs.free(address);
 }
 
+DeviceIndex device_of(const c10::DataPtr& block) { return block.device().index(); }
+DeviceIndex device_of(const void*) { return c10::cuda::current_device(); }
+
+[[gnu::noinline]] void count_with_care(DeviceIndex device, const void* address, size_t bytes,
+                                       Charge charge, const cudaStream_t* stream) {
+  const bool may_capture = may_be_capturing;
+  if (may_capture && is_capturing(stream ? *stream : c10::cuda::getCurrentCUDAStream().stream())) {
+    return;
+  }
+  Pool& pool = driver_pools[device];
+  if (!pool.is_open()) open_pool(device, 0);
+  if (!pool.is_open()) return;
+  if (!may_capture || !is_capturing(capturing_stream)) pool.read_the_driver(bytes);
+  pool.add(address, bytes, charge);
+}
+
+// A null `stream` is the current one.
 template <class Allocate>
-auto counted(size_t bytes, const void* caller, std::optional<cudaStream_t> stream,
-             Allocate allocate) try {
+[[gnu::always_inline]] inline auto counted(size_t bytes, const void* caller,
+                                           const cudaStream_t* stream, Allocate allocate) try {
   const Charge charge = charge_for(bytes, caller, /*granule=*/1);
   auto block = allocate();
-  if (address_of(block) == nullptr) return block;
-  const bool may_capture = may_be_capturing.load(std::memory_order_relaxed);
-  if (unlikely(may_capture) &&
-      is_capturing(stream ? *stream : c10::cuda::getCurrentCUDAStream().stream())) {
-    return block;
-  }
-  const DeviceIndex device = c10::cuda::current_device();
-  Pool& pool = driver_pools[device];
-  if (unlikely(!pool.is_open())) open_pool(device, 0);
-  if (likely(pool.is_open())) {
-    if (likely(!may_capture) || !is_capturing(capturing_stream)) pool.read_the_driver(bytes);
-    pool.add(address_of(block), bytes, charge);
+  if (const void* const address = address_of(block); likely(address != nullptr)) {
+    const DeviceIndex device = device_of(block);
+    Pool& pool = driver_pools[device];
+    const bool is_ordinary = !may_be_capturing.load(std::memory_order_relaxed) && pool.is_open();
+    if (unlikely(!is_ordinary || !pool.add_quickly(address, bytes, charge))) {
+      count_with_care(device, address, bytes, charge, stream);
+    }
   }
   return block;
 } catch (const c10::OutOfMemoryError&) {
@@ -103,20 +116,20 @@ auto counted(size_t bytes, const void* caller, std::optional<cudaStream_t> strea
   throw;
 }
 
-c10::DataPtr allocate(CUDAAllocator* self, size_t bytes) {
-  c10::DataPtr block = counted(bytes, __builtin_return_address(0), std::nullopt,
+[[gnu::hot, gnu::flatten]] c10::DataPtr allocate(CUDAAllocator* self, size_t bytes) {
+  c10::DataPtr block = counted(bytes, __builtin_return_address(0), nullptr,
                                [&] { return torchs.allocate(self, bytes); });
   (void)block.compare_exchange_deleter(torchs.free, counted_free);
   return block;
 }
 
 void* raw_alloc(CUDAAllocator* self, size_t bytes) {
-  return counted(bytes, __builtin_return_address(0), std::nullopt,
+  return counted(bytes, __builtin_return_address(0), nullptr,
                  [&] { return torchs.raw_alloc(self, bytes); });
 }
 
 void* raw_alloc_with_stream(CUDAAllocator* self, size_t bytes, cudaStream_t stream) {
-  return counted(bytes, __builtin_return_address(0), stream,
+  return counted(bytes, __builtin_return_address(0), &stream,
                  [&] { return torchs.raw_alloc_with_stream(self, bytes, stream); });
 }
 
@@ -130,6 +143,7 @@ void record_stream(CUDAAllocator* self, const c10::DataPtr& block, c10::cuda::CU
 }
 
 void empty_cache(CUDAAllocator* self, MempoolId_t pool) {
+  read_the_driver();  // for the peak of a scope that stays below the pool's high
   torchs.empty_cache(self, pool);
   read_the_driver();
 }
@@ -157,7 +171,9 @@ struct AsyncBackend final : Backend {
 
   bool is_displaced() const noexcept override { return caching::get() != torchs.allocator; }
   void note_workspaces() const override { cuda::note_workspaces(); }
+  void start_sampling() const override { sampler::start(read_the_driver); }
   void sample_now() const override { read_the_driver(); }
+  void stop_sampling() const override { sampler::stop(); }
   Outside outside(int space) const override { return outside::read(space); }
   void catch_up() const override { read_the_driver(); }
 };
