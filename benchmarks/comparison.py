@@ -2,19 +2,26 @@
 
 An allocator cannot be switched inside a process, two processes differ a little for no reason but
 their memory layout, and a shared machine changes speed from one second to the next. So processes
-come in sets, one of each variant. A set's members take short turns back to back, in random order,
-while every other process is stopped, and each turn is compared with the peer's turn beside it. A
-set gives the median of its ratios, and the spread is taken over the sets.
+come in sets, one of each variant. A set's members are forks of one process that has done the
+imports, so they share its layout. They take short turns back to back, in random order, and each
+turn is compared with the peer's turn beside it. A set gives the median of its ratios, and the
+spread is taken over the sets.
+
+Between its turns a process waits on other cores. It is not stopped, since all that its threads do
+by the clock would then fall due in its few turns, and seem many times as frequent as it is.
 """
 
+import json
 import os
 import random
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
+from multiprocessing import Pipe
 from operator import truediv
 from pathlib import Path
 from statistics import median, quantiles
@@ -26,6 +33,9 @@ Variants = Mapping[str, Environment]
 Times = list[list[float]]  # seconds an operation, by set and by turn; a set may have no turns
 _NONE: Mapping[str, Any] = MappingProxyType({})
 _QUIET = {"OMP_NUM_THREADS": "1", "KINETO_LOG_LEVEL": "6"}
+_FORKABLE = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}  # or an import might start CUDA
+_CORES = sorted(os.sched_getaffinity(0))
+_CORES_FOR_WAITING = _CORES[: max(1, len(_CORES) // 2)]
 
 
 def clean_environment() -> dict[str, str]:
@@ -54,43 +64,53 @@ def duration(seconds: float) -> str:
 
 class Worker:
     def __init__(self, variables: Environment) -> None:
-        self._variables = variables
-        self.is_another_tool = "PEER" in variables
-        self._process = subprocess.Popen(
-            [sys.executable, Path(__file__).with_name("workloads.py")],
-            env={**clean_environment(), **_QUIET, **variables},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-        )
+        self.variables, self.is_another_tool = variables, "PEER" in variables
+        self._connection, self.far_end = Pipe()
 
-    def ask(self, workload: str) -> None:
-        self._process.send_signal(signal.SIGCONT)
-        print(workload, file=self._process.stdin, flush=True)
+    @cached_property
+    def pid(self) -> int:
+        return int(self._connection.recv())
+
+    def ask(self, workload: str, cores: Sequence[int] = _CORES[-1:]) -> None:
+        self._pin(cores)
+        self._connection.send(workload)
 
     def answer(self) -> float:
-        assert self._process.stdout is not None
-        if not (line := self._process.stdout.readline()):
-            status = self._process.wait()
-            raise SystemExit(f"The process with {self._variables} ended with status {status}.")
-        self._process.send_signal(signal.SIGSTOP)  # or its threads would disturb the others' turns
-        return float(line)
+        try:
+            seconds = float(self._connection.recv())
+        except EOFError:
+            raise SystemExit(f"The process with {self.variables} has ended.") from None
+        self._pin(_CORES_FOR_WAITING)
+        return seconds
 
-    def pin(self, cores: Sequence[int]) -> None:
-        for thread in os.listdir(f"/proc/{self._process.pid}/task"):
+    def _pin(self, cores: Sequence[int]) -> None:
+        for thread in os.listdir(f"/proc/{self.pid}/task"):
             with suppress(ProcessLookupError):
                 os.sched_setaffinity(int(thread), cores)
 
     def host_bytes(self) -> int:
-        resident_pages = Path(f"/proc/{self._process.pid}/statm").read_text().split()[1]
+        resident_pages = Path(f"/proc/{self.pid}/statm").read_text().split()[1]
         return int(resident_pages) * os.sysconf("SC_PAGE_SIZE")
-
-    def close(self) -> None:
-        self._process.kill()
-        self._process.communicate()
 
 
 Sets = list[dict[str, Worker]]
+
+
+@contextmanager
+def _forked(workers: Collection[Worker], common: Environment) -> Iterator[None]:
+    variables = {worker.far_end.fileno(): {**worker.variables} for worker in workers}
+    with subprocess.Popen(
+        [sys.executable, Path(__file__).with_name("workloads.py"), json.dumps(variables)],
+        env={**clean_environment(), **_QUIET, **_FORKABLE, **common},
+        pass_fds=[*variables],
+        start_new_session=True,
+    ) as parent:
+        for worker in workers:
+            worker.far_end.close()
+        try:
+            yield
+        finally:
+            os.killpg(parent.pid, signal.SIGKILL)
 
 
 @contextmanager
@@ -103,37 +123,32 @@ def started(
 ) -> Iterator[Sets]:
     """`count` sets of processes. Variants whose cost is plain to see are in the first few only."""
     wanted = [{**variants, **(costly if number < costly_count else {})} for number in range(count)]
-    sets = [{name: Worker({**common, **env}) for name, env in each.items()} for each in wanted]
-    try:
-        yield sets
-    finally:
+    sets = [{name: Worker(variables) for name, variables in each.items()} for each in wanted]
+    with ExitStack() as stack:
         for members in sets:
-            for worker in members.values():
-                worker.close()
+            stack.enter_context(_forked(members.values(), common))
+        yield sets
 
 
-def warm_up(sets: Sets, workload: str, cores: int = 1) -> None:
-    """All at once and on every core. Then all are pinned to the same ones."""
+def warm_up(sets: Sets, workload: str) -> None:
+    """All at once and on every core."""
     workers = [worker for members in sets for worker in members.values()]
-    usable = sorted(os.sched_getaffinity(0))
     for worker in workers:
-        worker.pin(usable)
-        worker.ask(workload)
+        worker.ask(workload, _CORES)
     for worker in workers:
         worker.answer()
-        worker.pin(usable[-cores:])
 
 
 def measure(sets: Sets, workload: str, seconds: float, cores: int = 1) -> dict[str, Times]:
     """Takes turns for about that long. The other tools are slow, and stop after a fifth."""
-    warm_up(sets, workload, cores)
+    warm_up(sets, workload)
     times: dict[str, Times] = {name: [[] for _ in sets] for name in sets[0]}
     generator, start, spent = random.Random(0), time.monotonic(), 0.0
     while spent < seconds:
         for number, members in enumerate(sets):
             for name in generator.sample(list(members), len(members)):
                 if spent < seconds / 5 or not members[name].is_another_tool:
-                    members[name].ask(workload)
+                    members[name].ask(workload, _CORES[-cores:])
                     times[name][number].append(members[name].answer())
         spent = time.monotonic() - start
     return times

@@ -8,16 +8,19 @@ from typing import Any
 
 import torch
 
-PEER = os.environ.get("PEER")
 warnings.filterwarnings("ignore", ".*Profiler clears events")
 _trackers: list[Any] = []
 
 
+def peer() -> str | None:
+    return os.environ.get("PEER")
+
+
 def install() -> None:
     """For the tools that are on for a whole job."""
-    if PEER == "history":
+    if peer() == "history":
         torch.cuda.memory._record_memory_history(stacks="python", max_entries=100_000)
-    elif PEER == "rmm":
+    elif peer() == "rmm":
         import rmm.statistics
         from rmm.allocators.torch import rmm_torch_allocator
 
@@ -29,10 +32,10 @@ def install() -> None:
 @contextmanager
 def watching() -> Iterator[None]:
     """For the tools that are on for a block. What they do as they start and stop is not timed."""
-    if PEER == "profiler":
+    if peer() == "profiler":
         with torch.profiler.profile(profile_memory=True):
             yield
-    elif PEER == "memtracker":
+    elif peer() == "memtracker":
         from torch.distributed._tools.mem_tracker import MemTracker
 
         _trackers[:] = [MemTracker()]

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torchvision
+from transformers import GPT2Config, GPT2LMHeadModel
 
 Step = Callable[[], None]
 
@@ -21,8 +23,6 @@ def _training(model: torch.nn.Module, loss: Callable[[], torch.Tensor]) -> Step:
 
 
 def resnet50(device: str, batch: int = 2) -> Step:
-    import torchvision
-
     with torch.device(device):
         model = torchvision.models.resnet50()
         images, labels = torch.randn(batch, 3, 224, 224), torch.randint(1000, (batch,))
@@ -35,8 +35,6 @@ def gpu_bound(device: str) -> Step:
 
 def _gpt2(device: str, length: int = 64) -> tuple[Any, torch.Tensor]:
     """In bfloat16 on a GPU, so that all of the processes fit on one."""
-    from transformers import GPT2Config, GPT2LMHeadModel
-
     with torch.device(device):
         model, tokens = GPT2LMHeadModel(GPT2Config()), torch.randint(50_000, (2, length))
     return model if device == "cpu" else model.bfloat16(), tokens

@@ -1,21 +1,34 @@
-"""One benchmark process: for each workload named on stdin, prints an operation's seconds."""
+"""Forks one set of comparison.py. Each fork answers a workload's name with an operation's seconds.
+
+The argument is JSON, with each fork's variables by the descriptor of its connection.
+"""
 
 import ctypes
+import functools
 import gc
+import json
 import os
+import signal
 import sys
 import time
 from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import NoReturn
 
 import peers
 import steps
 import torch
 
+import memwatch
+
 Timer = Callable[[], float]
 
 DEVICE = os.environ.get("DEVICE", "cuda")
-IS_WATCHED = bool(os.environ.get("MEMWATCH"))
 _kept: list[object] = []
+
+
+def _is_watched() -> bool:
+    return "MEMWATCH" in os.environ
 
 
 def _batch(operation: Callable[[], object], calls: int) -> float:
@@ -41,7 +54,7 @@ def _mean(step: steps.Step, calls: int) -> Timer:
 
     def run() -> float:
         _batch(whole_step, 1)
-        is_slow = DEVICE == "cpu" or peers.PEER == "memtracker"
+        is_slow = DEVICE == "cpu" or peers.peer() == "memtracker"
         return _batch(whole_step, 1 if is_slow else calls)
 
     return run
@@ -120,7 +133,7 @@ def graph_cycle() -> Timer:
         graph.capture_end()
         graph.replay()
         graph.reset()
-        if not IS_WATCHED:
+        if not _is_watched():
             torch.cuda.empty_cache()
 
     return lambda: _batch(cycle, calls=20)
@@ -129,10 +142,8 @@ def graph_cycle() -> Timer:
 def read_figures() -> Timer:
     """snapshot() where memwatch is on, and torch's memory_allocated() where it is not."""
     torch.empty(1, device="cuda")
-    if not IS_WATCHED:
+    if not _is_watched():
         return _fastest(torch.cuda.memory_allocated, calls=5)
-    import memwatch
-
     return _fastest(memwatch.snapshot, calls=200)
 
 
@@ -153,25 +164,43 @@ def ten_thousand_graph_pools() -> Timer:
     return empty()
 
 
-def _check_that_the_shim_counts() -> None:
-    import memwatch
+def _leave_the_first_blocks_behind() -> None:
+    """memwatch samples none of a thread's first 16,384, and a real job is soon past those."""
+    weight = torch.ones(1, device=DEVICE, requires_grad=True)
+    for _ in range(170):
+        functools.reduce(torch.mul, [2] * 100, weight).backward()
 
-    if not memwatch.snapshot(DEVICE).allocations:
-        raise SystemExit("The shim is not counting, so there is nothing to measure.")
 
-
-if __name__ == "__main__":
+def _serve(connection: Connection) -> NoReturn:
+    connection.send(os.getpid())
+    if _is_watched():
+        memwatch.enable()
     peers.install()
+    _leave_the_first_blocks_behind()
     name, timer = "", None
-    for line in sys.stdin:
-        if timer is None or line != name:
-            name, timer = line, None
+    while True:
+        wanted = connection.recv()
+        if timer is None or wanted != name:
+            name, timer = wanted, None
             gc.collect()
             torch.cuda.empty_cache()
-            timer = globals()[name.strip()]()
+            timer = globals()[name]()
             torch.cuda.empty_cache()  # of what building a model left, since all share one GPU
         with peers.watching():
             seconds = timer()
-        if IS_WATCHED:
-            _check_that_the_shim_counts()
-        print(seconds, flush=True)
+        if _is_watched() and not memwatch.snapshot(DEVICE).allocations:
+            raise SystemExit("The shim is not counting, so there is nothing to measure.")
+        connection.send(seconds)
+
+
+if __name__ == "__main__":
+    members = {int(descriptor): own for descriptor, own in json.loads(sys.argv[1]).items()}
+    while members:
+        descriptor, variables = members.popitem()
+        if os.fork() == 0:
+            for others in members:
+                os.close(others)
+            os.environ.update(variables)
+            _serve(Connection(descriptor))
+        os.close(descriptor)
+    signal.pause()
