@@ -18,7 +18,7 @@ _EVERY_SECONDS = 0.5
 # The work holds the GIL, so it is followed by a rest of so many times its length. The rest is
 # shorter if a profile has a new line, and longer if only the modules may have changed. That
 # one doubles each time that nothing has.
-_SHORT_REST, _LONG_REST, _LONGEST_REST = 20, 1000, 16_000
+_SHORT_REST, _LONG_REST, _LONGEST_REST = 20, 4000, 16_000
 
 
 class SourceKeeper:

@@ -182,6 +182,22 @@ static void like_steps_are_not_followed_until_the_level_is_well_above_them() {
   assert(curve.step == 12 && curve.is_whole && highest_point(curve).kinds[3] == 2000);
 }
 
+static void unlike_steps_are_followed_only_until_none_has_been_higher_for_a_while() {
+  const SiteId site = site_of_kind(sites::Kind::kActivations);
+  const auto peak_after_steps = [&](int count, int64_t last_bytes) {
+    for (int left = count; left > 0; --left) {
+      ledger.allocate_direct(at(1), left == 1 ? last_bytes : 100 + left % 2 * 100, {site});
+      ledger.free_direct(at(1), false);
+      end_step();
+    }
+    return ledger.read_curve().peak_bytes;
+  };
+  assert(peak_after_steps(10, 1000) == 1000);
+  assert(peak_after_steps(30, 1010) == 1010);
+  assert(peak_after_steps(40, 1020) == 1010);
+  assert(peak_after_steps(40, 2000) == 2000);
+}
+
 static void a_job_with_no_steps_is_followed_only_for_a_while() {
   const SiteId site = site_of_kind(sites::Kind::kOther);
   for (int i = 0; i < 1'700'000; ++i) {
@@ -282,6 +298,7 @@ int main(int, char** arguments) {
       CASE(a_steps_curve_has_the_exact_peak_and_its_kinds),
       CASE(a_kind_that_comes_out_late_holds_for_the_blocks_whole_life),
       CASE(like_steps_are_not_followed_until_the_level_is_well_above_them),
+      CASE(unlike_steps_are_followed_only_until_none_has_been_higher_for_a_while),
       CASE(a_job_with_no_steps_is_followed_only_for_a_while),
       CASE(estimates_are_made_to_add_up_to_the_total),
       CASE(an_observer_sees_each_free_once),

@@ -19,11 +19,13 @@ class Worker {
  public:
   using Task = std::function<void()>;
   using Clock = std::chrono::steady_clock;
+  using Turn = std::function<Clock::duration()>;
 
-  static constexpr std::chrono::seconds kPatience{3};
+  static constexpr std::chrono::seconds kPatience{3}, kNever{3600};
 
-  // `turn` runs every `period`, between tasks. Throws if no thread can be started.
-  explicit Worker(Task turn = [] {}, Clock::duration period = std::chrono::hours(1)) {
+  // `turn` runs between tasks: first after `period`, and then after the time that it has returned.
+  // Throws if no thread can be started.
+  explicit Worker(Turn turn = [] { return kNever; }, Clock::duration period = kNever) {
     threads::start([queue = queue_, turn, period] { queue->serve(turn, period); });
   }
   Worker(const Worker&) = delete;
@@ -69,7 +71,7 @@ class Worker {
     std::optional<Clock::time_point> busy_since;
     bool is_closed = false;
 
-    void serve(const Task& turn, Clock::duration period) {
+    void serve(const Turn& turn, Clock::duration period) {
       for (auto next_turn = Clock::now() + period;;) {
         std::unique_lock lock(mutex);
         busy_since.reset();
@@ -79,7 +81,7 @@ class Worker {
         if (tasks.empty()) {
           lock.unlock();
           try {
-            turn();
+            period = turn();
           } catch (const std::exception&) {
             // The thread must go on, since others wait for its tasks.
           }

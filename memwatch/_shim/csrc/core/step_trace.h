@@ -1,7 +1,8 @@
 // One step's allocated bytes by kind, for the pages' plot. The ledger's lock guards it.
 //
-// It follows one step at a time, and keeps the highest. Once steps are alike it rests, until the
-// level is well above that step's peak. So a steady job's allocations never come here.
+// It follows one step at a time, and keeps the highest. Once steps are alike, or none has been
+// higher for a while, it rests until the level is well above that step's peak. So a steady job's
+// allocations never come here.
 #pragma once
 
 #include <algorithm>
@@ -92,16 +93,20 @@ class StepTrace {
     const bool is_alike = 64 * std::abs(open_.peak_bytes - last_peak_bytes_) <= last_peak_bytes_;
     like_steps_ = is_alike ? like_steps_ + 1 : 0;
     last_peak_bytes_ = open_.peak_bytes;
-    if (open_.rank() > kept_.rank()) std::swap(open_, kept_);
+    const bool is_higher = open_.rank() > kept_.rank();
+    lower_steps_ = is_higher ? 0 : lower_steps_ + 1;
+    if (is_higher) std::swap(open_, kept_);
   }
 
   // What had passed for steps were only some optimizers' updates.
   void doubt_past_steps() noexcept {
     kept_.is_whole = false;
-    like_steps_ = 0;
+    like_steps_ = lower_steps_ = 0;
   }
 
-  bool is_steady() const noexcept { return like_steps_ >= kLikeStepsBeforeResting; }
+  bool is_steady() const noexcept {
+    return like_steps_ >= kLikeStepsBeforeResting || lower_steps_ >= kLowerStepsBeforeResting;
+  }
   bool is_well_above_the_kept_step(int64_t level) const noexcept {
     return level > kept_.peak_bytes + kept_.peak_bytes / 32;
   }
@@ -117,7 +122,7 @@ class StepTrace {
 
  private:
   static constexpr int64_t kMaxStride = 4096;  // so it gives up after 1.6 million allocations
-  static constexpr int kLikeStepsBeforeResting = 3;
+  static constexpr int kLikeStepsBeforeResting = 3, kLowerStepsBeforeResting = 32;
 
   void halve() noexcept {
     std::vector<StepPoint>& points = open_.points;
@@ -133,7 +138,7 @@ class StepTrace {
   int64_t stride_ = 1;  // the allocations that one point stands for
   int64_t next_point_at_ = 0;
   int64_t last_peak_bytes_ = 0;
-  int like_steps_ = 0;
+  int like_steps_ = 0, lower_steps_ = 0;
 };
 
 }  // namespace memwatch

@@ -23,20 +23,25 @@ class ProfileFile {
   std::map<int, Device> devices;
 
   // Returns whether it has read the ledgers. `now` is how long the process has been running.
-  bool update(const std::vector<int>& numbers, bool is_urgent, std::chrono::nanoseconds now) {
-    if (profile_mode == ProfileMode::kOff || (!is_urgent && now < next_read_)) return false;
-    next_read_ = now + kPeriod;
+  // `is_steady` says that the job has reached nothing new since the last call.
+  bool update(const std::vector<int>& numbers, bool is_urgent, std::chrono::nanoseconds now,
+              bool is_steady = false) {
+    has_been_steady_ &= is_steady;
+    const bool is_rested = now >= read_at_ + (has_been_steady_ ? kSteadyPeriod : kPeriod);
+    if (profile_mode == ProfileMode::kOff || (!is_urgent && !is_rested)) return false;
+    read_at_ = now;
     for (const int number : numbers) {
       if (ledger_of(number).is_used()) read(number);
     }
     // Encoding a large profile takes milliseconds, so it is given a small share of one core.
     const bool is_due = now >= written_at_ + cost_ * (has_new_peak_ ? 50 : 2000);
     if (is_urgent || (has_changed_ && is_due)) write(now);
+    has_been_steady_ = !has_new_peak_;
     return true;
   }
 
  private:
-  static constexpr std::chrono::milliseconds kPeriod{500}, kHighestCost{5};
+  static constexpr std::chrono::milliseconds kPeriod{500}, kSteadyPeriod{2000}, kHighestCost{5};
   static constexpr size_t kMaxBytes = 1 << 20;
 
   void read(int number) {
@@ -67,8 +72,9 @@ class ProfileFile {
     cost_ = std::min<std::chrono::nanoseconds>(threads::time_worked() - began, kHighestCost);
   }
 
-  std::chrono::nanoseconds next_read_{}, written_at_{}, cost_{};
+  std::chrono::nanoseconds read_at_{-kSteadyPeriod}, written_at_{}, cost_{};
   bool has_changed_ = false, has_new_peak_ = false;
+  bool has_been_steady_ = false;  // since the last read
 };
 
 }  // namespace memwatch

@@ -12,6 +12,8 @@
 namespace memwatch::publisher {
 namespace {
 
+constexpr std::chrono::milliseconds kQuestionPeriod{200};
+
 struct Publication;
 
 // A forked child starts afresh, since its parent's worker may have been in the middle of a write.
@@ -36,7 +38,7 @@ void answer() noexcept try {
 // Only its worker touches the file, whose descriptor means nothing to other threads.
 struct Record {
   std::unique_ptr<RecordFile> file;
-  unsigned ticks = 0;
+  std::chrono::milliseconds since_last_question{};
 
   void write(RecordFile::Occasion occasion) noexcept {
     if (!file) return;
@@ -49,13 +51,24 @@ struct Record {
            ". The job runs on without metrics; check MEMWATCH_DIR.");
     }
     if (cause != nullptr || occasion == RecordFile::kLast) file.reset();
-    if (file && ++ticks % 4 == 0 && file->take_question()) answer();
+  }
+
+  // Returns the time until the next tick.
+  Worker::Clock::duration tick() noexcept {
+    write(RecordFile::kTick);
+    if (!file) return RecordFile::kTickPeriod;  // it may be about to get its file
+    since_last_question += file->tick_period();
+    if (since_last_question >= kQuestionPeriod) {
+      since_last_question = {};
+      if (file->take_question()) answer();
+    }
+    return file->tick_period();
   }
 };
 
 struct Publication {
   const std::shared_ptr<Record> record = std::make_shared<Record>();
-  Worker worker{[own = record] { own->write(RecordFile::kTick); }, RecordFile::kTickPeriod};
+  Worker worker{[own = record] { return own->tick(); }, RecordFile::kTickPeriod};
   bool is_in_the_jobs_table = true;
 
   void write(RecordFile::Occasion occasion) noexcept try {

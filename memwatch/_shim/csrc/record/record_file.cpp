@@ -34,9 +34,7 @@ struct DevicePast {
 };
 
 struct Past {
-  // The dearer work is paced by ticks, and not by the clock, so that it keeps to its share of the
-  // time that the process runs, also where the process is stopped for most of the time.
-  std::chrono::milliseconds running_time{};
+  std::chrono::milliseconds running_time{};  // the sum of the ticks' periods
   std::map<int, DevicePast> devices;
   ProfileFile profile;
   HostMemory host;
@@ -107,7 +105,7 @@ void RecordFile::write_host(uint32_t unix_seconds, Occasion occasion) {
 // The profile is private, so the record gets what the metrics need of it.
 void RecordFile::write_profile(Occasion occasion) {
   if (occasion == kFirst) return;
-  if (!past.profile.update(devices_, occasion != kTick, past.running_time)) return;
+  if (!past.profile.update(devices_, occasion != kTick, past.running_time, is_steady_)) return;
   std::string entries;
   size_t shown = 0;
   for (size_t position = 0; position < devices_.size(); ++position) {
@@ -128,11 +126,10 @@ void RecordFile::write_profile(Occasion occasion) {
 
 bool RecordFile::take_question() noexcept { return file_.clear_mode(S_IXUSR); }
 
-// Writing at each tick takes about 0.4% of a core. While a job is in the middle of steps that reach
-// nothing new, most ticks would only show one more instant of a step. The ledgers keep the
-// extremes.
-bool RecordFile::can_skip_tick() noexcept {
-  constexpr int64_t kBusyAllocations = 256, kMostSkipped = 4;
+// The quick ticks take about 0.4% of a core. While a job is in the middle of steps that reach
+// nothing new, most would only show one more instant of a step. The ledgers keep the extremes.
+void RecordFile::note_tick() noexcept {
+  constexpr int64_t kBusyAllocationsPerMs = 5;
   int64_t allocations = 0, sum_of_highs = HostMemory::highest_resident_bytes() / kFastGrowthBytes;
   for (const int device : devices_) {
     if (!ledger_of(device).is_used()) continue;
@@ -140,15 +137,15 @@ bool RecordFile::can_skip_tick() noexcept {
     allocations += now.allocations;
     sum_of_highs += now.peak_allocated_bytes + now.peak_reserved_bytes + now.ooms;
   }
-  const bool is_busy = allocations - std::exchange(allocations_, allocations) >= kBusyAllocations;
+  past.running_time += tick_period();
+  const int64_t new_allocations = allocations - std::exchange(allocations_, allocations);
+  const bool is_busy = new_allocations >= kBusyAllocationsPerMs * tick_period().count();
   const bool has_news = std::exchange(sum_of_highs_, sum_of_highs) != sum_of_highs;
-  ticks_skipped_ = is_busy && !has_news && ticks_skipped_ < kMostSkipped ? ticks_skipped_ + 1 : 0;
-  return ticks_skipped_ > 0;
+  is_steady_ = is_busy && !has_news;
 }
 
 const char* RecordFile::write(Occasion occasion) noexcept try {
-  if (occasion == kTick) past.running_time += kTickPeriod;
-  if (occasion == kTick && can_skip_tick()) return nullptr;
+  if (occasion == kTick) note_tick();
   const bool has_modules = profile::shows_modules;
   const std::chrono::nanoseconds now = std::chrono::system_clock::now().time_since_epoch();
   const uint32_t unix_seconds = now.count() / 1'000'000'000;

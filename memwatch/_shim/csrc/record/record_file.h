@@ -14,14 +14,18 @@ namespace memwatch {
 class RecordFile {
  public:
   enum Occasion { kTick, kUrgent, kFirst, kLast };
-  // Half of the age that the metrics promise, so that one late tick does not break the promise.
-  static constexpr std::chrono::milliseconds kTickPeriod{50};
+  static constexpr std::chrono::milliseconds kTickPeriod{50}, kSteadyTickPeriod{250};
 
   // `offset` is where the description ends.
   RecordFile(int descriptor, int64_t offset, std::vector<int> devices);
 
   // Returns null, or why the record can no longer be written.
   const char* write(Occasion occasion) noexcept;
+
+  // From the last tick to the next.
+  std::chrono::milliseconds tick_period() const noexcept {
+    return is_steady_ ? kSteadyTickPeriod : kTickPeriod;
+  }
 
   // Whether its owner or root has made the file executable since the last call, which is how
   // `memwatch holders` asks. The kernel lets nobody else.
@@ -32,7 +36,7 @@ class RecordFile {
   static void forget_parents_past();
 
  private:
-  bool can_skip_tick() noexcept;
+  void note_tick() noexcept;
   size_t section_bytes() const;
   void write_profile(Occasion occasion);
   int64_t history_offset(size_t series) const;
@@ -42,7 +46,8 @@ class RecordFile {
   const int64_t offset_;
   const std::vector<int> devices_;
   // As of the last tick.
-  int64_t allocations_ = 0, sum_of_highs_ = 0, ticks_skipped_ = 0;
+  int64_t allocations_ = 0, sum_of_highs_ = 0;
+  bool is_steady_ = false;
 };
 
 }  // namespace memwatch

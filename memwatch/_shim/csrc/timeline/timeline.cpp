@@ -66,7 +66,11 @@ struct Writer {
 // A worker, with the writer that only it touches.
 struct Session {
   const std::shared_ptr<Writer> writer = std::make_shared<Writer>();
-  Worker worker{[own = writer] { own->write(); }, kTurn};
+  Worker worker{[own = writer] {
+                  own->write();
+                  return kTurn;
+                },
+                kTurn};
 };
 
 // There is a session for as long as a timeline is open, or is still being closed.

@@ -27,10 +27,12 @@ std::string read_worker_file(const std::string& path) {
 }
 
 // Soon enough for a job that starts to take 4 GiB a second.
-std::chrono::milliseconds delay_after(const Look& look, bool is_moving) {
+std::chrono::milliseconds delay_after(const Look& look, bool is_moving, bool may_rest) {
   const std::chrono::milliseconds to_the_limit(look.headroom() / (4 * kMiB));
   if (is_moving) return std::clamp(to_the_limit / 8, 50ms, 500ms);
-  return std::clamp(to_the_limit, 100ms, 500ms);
+  const int64_t shared_room = look.shared_folder_bytes - look.shared_folder_used_bytes;
+  const bool has_room = to_the_limit > 4s && shared_room > 8192 * kMiB;
+  return may_rest && has_room ? 2s : std::clamp(to_the_limit, 100ms, 500ms);
 }
 
 }  // namespace
@@ -160,7 +162,10 @@ Watch::Outcome Watch::look(const Given& given, bool is_last) {
     const int64_t used_change = look.is_past(0.5) ? look.used_bytes - earlier.used_bytes : 0;
     return std::max(std::abs(look.total() - earlier.total()), std::abs(used_change)) >= look.step();
   };
-  Outcome outcome{delay_after(look, differs_from(last_))};
+  if (differs_from(last_)) moved_at_ = Clock::now();
+  // A worker cannot see how near its job is to the limit, and a timeline shows each look.
+  const bool may_rest = Clock::now() > moved_at_ + 10s && !options_.is_worker && !events::is_on;
+  Outcome outcome{delay_after(look, differs_from(last_), may_rest)};
 
   const int64_t share = options_.is_worker ? 64 : 16;
   const int64_t threshold = std::clamp(look.limit_bytes / share, 32 * kMiB, 8192 * kMiB / share);

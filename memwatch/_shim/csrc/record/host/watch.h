@@ -64,6 +64,7 @@ class Watch {
   Alarm alarm_;
   ProfileFile profile_;
   const Clock::time_point started_ = Clock::now();
+  Clock::time_point moved_at_ = started_;  // when a look last differed from the one before
 
   Look last_, written_;
   int64_t first_used_bytes_ = kUnknown, next_search_bytes_ = 0;
