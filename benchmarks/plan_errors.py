@@ -1,17 +1,18 @@
 """Holds `memwatch plan` to the real peaks of the jobs in plan_jobs.py.
 
-    python benchmarks/plan_errors.py [--workers N] [--checks changes,sizes,limits] [NAME...]
+    python benchmarks/plan_errors.py [--workers N] [--checks start_up,changes,...] [NAME...]
 
-Each line is one prediction. Time a plan with one worker, since others would slow it down.
+Each line is one prediction. Time a plan with one worker, since others would slow it down. The job's
+own start-up lasts until its first step has ended. It and each plan start with nothing compiled.
 """
 
 import argparse
 import json
 import multiprocessing
 import os
-import re
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -40,6 +41,7 @@ class Checks:
     def __init__(self, name, slots):
         self.name, self.job, self.slots = name, plan_jobs.JOBS[name], slots
         self.peak = self.real_peak()
+        self.command = [sys.executable, plan_jobs.__file__, name]
 
     def real_peak(self, *options, changes=()):
         """None if it runs out of memory."""
@@ -57,19 +59,29 @@ class Checks:
             raise outcome
         return outcome
 
-    def plan(self, *options, limit=None):
-        command = [sys.executable, "-m", "memwatch", "plan", "--json", *map(str, options), "--"]
-        command += [sys.executable, plan_jobs.__file__, self.name]
-        command += ["--limit", str(limit)] if limit and plan_jobs.IS_GPU else []
-        with self.slots:
+    def timed(self, command):
+        """Gives its output and its seconds."""
+        with self.slots, tempfile.TemporaryDirectory() as cache:
+            environ = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": cache, "CUDA_CACHE_PATH": cache}
             start = time.monotonic()
-            done = subprocess.run(command, capture_output=True, text=True)
+            done = subprocess.run(command, env=environ, capture_output=True, text=True)
             seconds = time.monotonic() - start
         if done.returncode:
             raise RuntimeError(done.stderr)
-        start_up = int(re.search(r"Trying.*\((\d+) s\)", done.stderr)[1])
-        self.say("time", f"{start_up} s to the first batch, and {seconds - start_up:.0f} s more")
-        return json.loads(done.stdout)["options"]
+        return done.stdout, seconds
+
+    def start_up(self):
+        _, seconds = self.timed([*self.command, "--steps", "1"])
+        self.say("time", f"{seconds:.0f} s for the job's own start-up")
+
+    def plan(self, *options, limit=None):
+        command = [sys.executable, "-m", "memwatch", "plan", "--json", *map(str, options), "--"]
+        command += self.command
+        command += ["--limit", str(limit)] if limit and plan_jobs.IS_GPU else []
+        output, seconds = self.timed(command)
+        label = " ".join(map(str, options)) or f"{limit / self.peak:.0%} of its peak"
+        self.say("time", f"{seconds:.0f} s for the plan for {label}")
+        return json.loads(output)["options"]
 
     def say(self, label, text):
         print(f"{self.name:<10}{label:<44}{text}", flush=True)
@@ -130,7 +142,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", default=[*plan_jobs.JOBS])
     parser.add_argument("--workers", type=int, default=1)
-    parser.add_argument("--checks", default="changes,sizes,limits")
+    parser.add_argument("--checks", default="start_up,changes,sizes,limits")
     options = parser.parse_args()
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     slots = threading.Semaphore(options.workers)

@@ -4,12 +4,13 @@ Three small steps show how much room a larger one needs. The last step is then a
 shape as is safe. Each block takes its size from that step, and a law that the others bear out.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from memwatch._plan.computed import step_of
 from memwatch._plan.laws import Law, fit
+from memwatch._plan.lending import Lenders
 from memwatch._plan.messages import Failure, Job, Probe, Recording, Shape, Update
 from memwatch._plan.script import Script, Step
 
@@ -71,8 +72,12 @@ def record(runner: Runner, probe: Probe) -> Recording:
 class Measurer:
     """A batch of 1 needs fewer copies than any other, so it has recordings of its own."""
 
-    def __init__(self, runner: Runner, changes: tuple[str, ...], target: Shape) -> None:
+    def __init__(
+        self, runner: Runner, changes: tuple[str, ...], target: Shape, tried: Iterable[Shape] = ()
+    ) -> None:
+        """`tried` has the large shapes that were recorded for other changes."""
         self._runner, self._changes, self._target = runner, changes, target
+        self._tried = [*tried]
         self._least_batch = min(2, target.batch)
 
     def measure(self, first: Recording | None = None) -> Measurement:
@@ -84,9 +89,9 @@ class Measurer:
                 recordings.append(self._record(shape))
         eager = Model.of(recordings)
         if first.would_compile:
-            model = self._measure_large(eager, [], is_compiled=True)
+            model = self._measure_compiled(eager)
         else:
-            model = eager = self._measure_large(eager, recordings, is_compiled=False)
+            model = eager = self._measure_large(eager, recordings)
         return Measurement(model, eager, first, first.updates)
 
     def first_probe(self) -> Probe:
@@ -101,26 +106,52 @@ class Measurer:
             shapes.append(Shape(batch, 2 * length))
         return shapes
 
-    def _measure_large(self, rough: Model, small: list[Recording], is_compiled: bool) -> Model:
+    def _measure_large(self, rough: Model, small: list[Recording]) -> Model:
         large_shape = self._large_shape(rough)
         small = sorted(small, key=lambda recording: recording.shape == large_shape)
-        if small and small[-1].shape == large_shape:
+        if small[-1].shape == large_shape:
             # The planned shape is small itself, so the check is a step beyond it.
             beyond = self._beyond([recording.shape for recording in small])
             if beyond and self._is_safe(rough, beyond):
                 small.insert(0, self._record(beyond))
             large = small.pop()
         else:
-            large = self._record_largest(rough, large_shape, is_compiled)
-        model = Model.of([*small, large])
-        if small and self._script(model).doubt(self._farthest()) <= MAX_DOUBT:
+            large = self._record_largest(large_shape, is_compiled=False)
+        return self._checked(Model.of([*small, large]), rough, is_compiled=False)
+
+    def _measure_compiled(self, eager: Model) -> Model:
+        large = self._record_largest(self._telling_shape(eager), is_compiled=True)
+        lenders, guesses = self._lenders(eager, large.shape), fit(large, [])
+        laws = [
+            lenders.law_for(size_bytes) or guess._replace(is_workspace=False)  # and so in doubt
+            for size_bytes, guess in zip(large.sizes, guesses, strict=True)
+        ]
+        return self._checked(Model(large, laws), eager, is_compiled=True)
+
+    def _lenders(self, eager: Model, shape: Shape) -> Lenders:
+        return Lenders(eager.laws, shape, wanted=(self._target, self._farthest()))
+
+    def _telling_shape(self, eager: Model) -> Shape:
+        """The nearest to the large shape at which a block's size shows how the block grows."""
+        large = self._large_shape(eager)
+        batches = range(max(self._least_batch, large.batch - 8), large.batch + 4)
+        order = sorted(batches, key=lambda batch: (batch > large.batch, abs(batch - large.batch)))
+        for shape in (large._replace(batch=batch) for batch in order if self._least_batch > 1):
+            if self._lenders(eager, shape).tell_blocks_apart() and self._is_safe(eager, shape):
+                return shape
+        return large
+
+    def _checked(self, model: Model, rough: Model, is_compiled: bool) -> Model:
+        """With further steps, for a model that takes another path when its inputs are long."""
+        # Doubt goes on rising beyond that shape, where the largest batch may yet be.
+        if self._script(model).doubt(self._farthest()) <= MAX_DOUBT / 2:
             return model
-        # Compiled code, or a model that takes another path when its inputs are long.
+        large = model.template
         near = [s for s in self._shapes_near(large.shape) if self._is_safe(rough, s)]
         others = [self._record(shape, is_compiled) for shape in near]
         return Model.of([*others, large]) if others else model
 
-    def _record_largest(self, rough: Model, shape: Shape, is_compiled: bool) -> Recording:
+    def _record_largest(self, shape: Shape, is_compiled: bool) -> Recording:
         """Another process, a workspace or gaps in the cache may have taken the room after all."""
         try:
             return self._record(shape, is_compiled)
@@ -131,6 +162,19 @@ class Measurer:
         return self._record(smaller, is_compiled)
 
     def _large_shape(self, rough: Model) -> Shape:
+        """Short of the planned shape, one that has been tried is quicker and nearly as good.
+
+        cuDNN can take seconds to choose its kernels for each new shape.
+        """
+        largest = self._largest_safe_shape(rough)
+        near = [
+            shape
+            for shape in self._tried
+            if shape.length == largest.length and largest.batch / 2 <= shape.batch <= largest.batch
+        ]
+        return max(near) if near and largest != self._target else largest
+
+    def _largest_safe_shape(self, rough: Model) -> Shape:
         """The planned shape, or else a smaller batch, or else a shorter length too."""
         gpu, shape = self._runner.job.gpu, self._target
         work_bytes = _WORK_BYTES_ON_A_GPU if gpu else _WORK_BYTES_ON_THE_HOST

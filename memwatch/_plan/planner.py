@@ -248,8 +248,10 @@ class _Planner:
                 self._first
             )  # so short a step has next to no activations that a change could save
         if (live, target) not in self._measurements:
+            known = (each for each in self._measurements.values() if isinstance(each, Measurement))
+            measurer = Measurer(self._runner, live, target, (m.model.template.shape for m in known))
             try:
-                self._measurements[live, target] = Measurer(self._runner, live, target).measure()
+                self._measurements[live, target] = measurer.measure()
             except ProbeError as error:
                 self._measurements[live, target] = error
         return self._measurements[live, target]

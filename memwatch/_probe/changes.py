@@ -151,10 +151,14 @@ def _hold_in_bf16(model: Model, undo: ExitStack) -> None:
             undo.callback(module.register_forward_pre_hook(cast_inputs).remove)
 
 
-def forget_compiled_code() -> None:
-    """Dynamo has no guard against a new hook. It keeps what it knows of which sizes vary."""
+def forget_compiled_code(sizes_vary: bool) -> None:
+    """Dynamo has no guard against a new hook.
+
+    Code for one shape compiles in half the time of code for any. So Dynamo keeps what it knows of
+    the sizes only if it would have to compile both.
+    """
     dynamo = sys.modules["torch._dynamo"]
-    known = dict(dynamo.pgo.get_code_state())
+    known = dict(dynamo.pgo.get_code_state()) if sizes_vary else {}
     dynamo.reset_code_caches()
     dynamo.pgo.get_code_state().update(known)
 

@@ -87,6 +87,7 @@ class Recorder:
         self._optimizers = self.repetition.optimizers
         self.on_training: Callable[[], None] | None = None  # before each backward and each update
         self._is_model_known = self._is_warm = self._is_spoiled = False
+        self._compiled_sizes_vary = False
         self._updating: Optimizer | None = None
         self._depth = 0
         self._probe: Probe | None = None
@@ -153,7 +154,9 @@ class Recorder:
         if not before or (before.changes, before.is_compiled) != (probe.changes, probe.is_compiled):
             self._is_warm = False
             if probe.is_compiled:
-                forget_compiled_code()
+                forget_compiled_code(self._compiled_sizes_vary)
+        elif probe.is_compiled and probe.shape != before.shape:
+            self._compiled_sizes_vary = True
         self._observer = None
         if not probe.is_compiled:
             self._undo_step.enter_context(torch.compiler.set_stance("force_eager"))

@@ -116,16 +116,56 @@ def test_a_loss_that_grows_with_the_square_of_the_batch(monkeypatch):
     assert_holds(plan.options[0], lambda: torch.ones(500, 8).double(), 0.01, **parts)
 
 
-def test_compiled_code_is_measured_compiled():
-    def compiled():
-        model = nn.Sequential(nn.Linear(8, 512), nn.ReLU(), nn.Tanh(), nn.Linear(512, 8)).double()
-        return torch.compile(model, backend="aot_eager_decomp_partition")
+def compilations():
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
-    parts = {"make_model": compiled, "loss": lambda model, rows: model(rows).sum()}
+
+def compiled(model):
+    return torch.compile(model, backend="aot_eager_decomp_partition")
+
+
+def test_compiled_code_is_measured_with_one_compilation():
+    def make_model():
+        layers = nn.Linear(8, 512), nn.ReLU(), nn.Tanh(), nn.Linear(512, 8)
+        return compiled(nn.Sequential(*layers).double())
+
+    parts = {"make_model": make_model, "loss": lambda model, rows: model(rows).sum()}
     base = memwatch.plan(make_step(**parts), torch.ones(200, 8).double(), gpu="64MiB").options[0]
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 2
+    assert (compilations(), base.basis) == (1, "measured")
     assert_holds(base, lambda: torch.ones(200, 8).double(), 0.01, **parts)
-    assert base.largest_batch > 2000
+    largest_bytes = real_peak(lambda: torch.ones(base.largest_batch, 8).double(), **parts)
+    assert 63 * MiB < largest_bytes <= 64 * MiB
+
+
+def test_compiled_activations_are_told_from_gradients_of_the_same_size(monkeypatch):
+    """At batch 4 and length 16, a hidden state has as many elements as a square weight."""
+    parts = {"make_model": lambda: compiled(decoder(64, depth=1).double())}
+    base = memwatch.plan(make_step(**parts), tokens(4, 16), gpu="16MiB").options[0]
+    assert compilations() == 1
+    assert base.basis.startswith("extrapolated")
+    assert_holds(base, lambda: tokens(4, 16), 0.01, **parts)
+    largest_bytes = real_peak(lambda: tokens(base.largest_batch, 16), **parts)
+    assert 15.5 * MiB < largest_bytes <= 16 * MiB
+
+    monkeypatch.setattr(measuring, "_WORK_BYTES_ON_THE_HOST", 0)
+    longer = memwatch.plan(make_step(**parts), tokens(4, 64), length=1000).options[0]
+    assert_holds(longer, lambda: tokens(4, 1000), 0.01, **parts)
+
+
+def test_compiled_blocks_that_eager_mode_lacks_are_measured_at_several_shapes():
+    class Widening(nn.Linear):
+        def forward(self, rows):
+            copies = 173 if torch.compiler.is_compiling() else 1
+            return super().forward(rows).repeat(1, copies).tanh()
+
+    parts = {
+        "make_model": lambda: compiled(Widening(8, 8).double()),
+        "loss": lambda model, rows: model(rows).sum(),
+    }
+    base = memwatch.plan(make_step(**parts), torch.ones(50, 8).double(), gpu="8MiB").options[0]
+    assert compilations() == 2
+    largest_bytes = real_peak(lambda: torch.ones(base.largest_batch, 8).double(), **parts)
+    assert 7.9 * MiB < largest_bytes <= 8 * MiB
 
 
 def test_allocations_that_depend_on_the_data_get_no_plan():
