@@ -83,16 +83,19 @@ class Measurer:
     def measure(self, first: Recording | None = None) -> Measurement:
         """`first` is the recording of first_probe(), if it has been made. Raises ProbeError."""
         first = first or record(self._runner, self.first_probe())
-        recordings = [first]
-        for shape in self._small_shapes()[1:]:
-            if self._is_safe(Model.of(recordings), shape):
-                recordings.append(self._record(shape))
+        recordings = self._record_small(first)
         eager = Model.of(recordings)
         if first.would_compile:
             model = self._measure_compiled(eager)
         else:
             model = eager = self._measure_large(eager, recordings)
         return Measurement(model, eager, first, first.updates)
+
+    def estimate(self) -> Measurement:
+        """From small steps alone, with nothing compiled. Raises ProbeError."""
+        first = record(self._runner, self.first_probe())
+        eager = Model.of(self._record_small(first))
+        return Measurement(eager, eager, first, first.updates)
 
     def first_probe(self) -> Probe:
         return Probe(self._small_shapes()[0], self._changes, measures_updates=True)
@@ -105,6 +108,13 @@ class Measurer:
         if length:
             shapes.append(Shape(batch, 2 * length))
         return shapes
+
+    def _record_small(self, first: Recording) -> list[Recording]:
+        recordings = [first]
+        for shape in self._small_shapes()[1:]:
+            if self._is_safe(Model.of(recordings), shape):
+                recordings.append(self._record(shape))
+        return recordings
 
     def _measure_large(self, rough: Model, small: list[Recording]) -> Model:
         large_shape = self._large_shape(rough)

@@ -12,6 +12,7 @@ from memwatch._plan.measuring import (
     MAX_DOUBT,
     Measurement,
     Measurer,
+    Model,
     ProbeError,
     Runner,
     record,
@@ -49,6 +50,7 @@ _BURDENS = {
     BF16_WEIGHTS: 8,
 }
 _OTHER_SAMPLES = (1, 2)
+_LUCKY_SHARE = 0.9  # of the least that compiling has left of a peak, what it might yet leave
 _LEAST_VOCABULARY = 256  # with fewer classes, the logits are no larger than a hidden state
 
 
@@ -86,7 +88,7 @@ class _Planner:
             raise CannotPlanError(f"{options[0].unknown_because} {self._weights()}")
         combination = None
         if self._limit and not any(option.fits for option in options):
-            combination = self._least_combination(changes)
+            combination = self._least_combination(changes, self._limit.room_bytes)
         if combination and combination.fits:
             options.append(combination)
         if self._limit and self._job.weight_bytes > self._limit.room_bytes:
@@ -242,11 +244,10 @@ class _Planner:
         return [change for change in order if change in changes]
 
     def _measure(self, changes: tuple[str, ...], target: Shape) -> Measurement | ProbeError:
-        live = tuple(change for change in _LIVE if change in changes)
+        live = _live(changes)
         if isinstance(self._first, ProbeError) and target.length and BF16_WEIGHTS not in live:
-            return (
-                self._first
-            )  # so short a step has next to no activations that a change could save
+            # So short a step has next to no activations that a change could save.
+            return self._first
         if (live, target) not in self._measurements:
             known = (each for each in self._measurements.values() if isinstance(each, Measurement))
             measurer = Measurer(self._runner, live, target, (m.model.template.shape for m in known))
@@ -262,15 +263,18 @@ class _Planner:
         if isinstance(measured, ProbeError):
             raise measured
         if (changes, target) not in self._scripts:
-            first, model, lengths = measured.first, measured.model, self._job.lengths
-            loss = first.loss and (first.shape, first.loss)
-            step = step_of(
-                self._job, model.template, model.laws, measured.updates, changes, loss, self._ranks
-            )
-            # Batches of several lengths leave gaps of several sizes.
-            shorter = [each / max(lengths) for each in lengths if each < max(lengths)][:2]
-            self._scripts[changes, target] = Script(step, self._job.gpu, shorter)
+            self._scripts[changes, target] = self._script_of(measured, measured.model, changes)
         return self._scripts[changes, target]
+
+    def _script_of(self, measured: Measurement, model: Model, changes: tuple[str, ...]) -> Script:
+        first, lengths = measured.first, self._job.lengths
+        loss = first.loss and (first.shape, first.loss)
+        step = step_of(
+            self._job, model.template, model.laws, measured.updates, changes, loss, self._ranks
+        )
+        # Batches of several lengths leave gaps of several sizes.
+        shorter = [each / max(lengths) for each in lengths if each < max(lengths)][:2]
+        return Script(step, self._job.gpu, shorter)
 
     def _option(self, changes: tuple[str, ...], *, finds_batch: bool = True) -> Option:
         try:
@@ -324,16 +328,55 @@ class _Planner:
             return None
         return max(largest, batch) if fits else min(largest, batch - 1)
 
-    def _least_combination(self, changes: list[str]) -> Option | None:
+    def _least_combination(self, changes: list[str], room_bytes: int) -> Option | None:
         """If none fits, the one with the lowest peak."""
         tried = []
-        for combination in _combinations(changes):
+        for combination in self._combinations_in_turn(changes, room_bytes):
             option = self._option(combination, finds_batch=False)
             if option.fits:
                 return self._option(combination)
             if option.peak_allocated_bytes is not None:
                 tried.append((option.peak_allocated_bytes, len(combination), combination))
         return self._option(min(tried)[2]) if tried else None
+
+    def _combinations_in_turn(
+        self, changes: list[str], room_bytes: int
+    ) -> Iterator[tuple[str, ...]]:
+        """Those that would be compiled only to be found too large come last."""
+        postponed = []
+        for combination in _combinations(changes):
+            if self._would_compile_in_vain(combination, room_bytes):
+                postponed.append(combination)
+            else:
+                yield combination
+        yield from postponed
+
+    def _would_compile_in_vain(self, changes: tuple[str, ...], room_bytes: int) -> bool:
+        """Whether it is too large even if compiling saves more than it has been seen to."""
+
+        def peak_bytes(measured: Measurement, model: Model, made: tuple[str, ...] = ()) -> int:
+            return self._script_of(measured, model, made).requested_peak(self._target)
+
+        live = _live(changes)
+        compiled = [
+            each
+            for each in self._measurements.values()
+            if isinstance(each, Measurement) and each.first.would_compile
+        ]
+        if not compiled or (live, self._target) in self._measurements:
+            return False
+        try:
+            eager = Measurer(self._runner, live, self._target).estimate()
+        except ProbeError:
+            return False
+        share = min(
+            peak_bytes(each, each.model) / peak_bytes(each, each.eager) for each in compiled
+        )
+        return _LUCKY_SHARE * share * peak_bytes(eager, eager.model, changes) > room_bytes
+
+
+def _live(changes: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(change for change in _LIVE if change in changes)
 
 
 def _combinations(changes: list[str]) -> Iterator[tuple[str, ...]]:

@@ -168,6 +168,19 @@ def test_compiled_blocks_that_eager_mode_lacks_are_measured_at_several_shapes():
     assert 7.9 * MiB < largest_bytes <= 8 * MiB
 
 
+def test_a_combination_that_is_far_too_large_is_not_compiled():
+    """The weights decide here, so checkpointing with autocast is of no use."""
+    parts = {"make_model": lambda: compiled(decoder(80, depth=2))}
+    limit_bytes = int(0.8 * real_peak(lambda: tokens(2, 8), "bf16 weights", **parts))
+    before = compilations()
+
+    plan = memwatch.plan(make_step(**parts), tokens(2, 8), gpu=limit_bytes)
+
+    fitting = [option.changes for option in plan.options if option.fits]
+    assert fitting == [("bf16 weights", "8-bit optimizer")]
+    assert compilations() - before == len(["as it is", "checkpointing", "autocast", "bf16 weights"])
+
+
 def test_allocations_that_depend_on_the_data_get_no_plan():
     def loss_of_some(model, batch):
         return loss_of(model, batch[:, : 4 + int(batch[0, 0]) % 24])
