@@ -24,7 +24,7 @@ from memwatch._record import folder, oom
 from memwatch._record.layout import Device, Process
 from memwatch._record.oom_text import describe_oom
 from memwatch._runtime import counting
-from memwatch._runtime.collector import collection_paused
+from memwatch._runtime.collector import call_with_collection_paused, collection_paused
 from memwatch._settings import Settings
 from memwatch._shim.library import Library, OomFacts
 from memwatch._text import printable
@@ -49,7 +49,7 @@ class Reporter:
     def start(self, process: Process, gpus: dict[int, Device]) -> None:
         """Again whenever the process's description changes."""
         self._process, self._gpus = process, gpus
-        self._shim.set_oom_reporter(self._report_now)
+        self._shim.set_oom_reporter(partial(call_with_collection_paused, self._report_now))
 
     def finish(self) -> None:
         """At exit. The last OOM may have come too soon after another to have been reported."""

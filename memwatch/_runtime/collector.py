@@ -2,7 +2,7 @@
 
 import gc
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 # Not gc.disable(): if the job called that meanwhile, there would be no telling.
@@ -21,6 +21,19 @@ def collection_paused() -> Iterator[None]:
         yield
     finally:
         _resume()
+
+
+def call_with_collection_paused(function: Callable[[], None]) -> None:
+    """For a call from C++, which must find the job's garbage as it was.
+
+    Entering collection_paused() makes objects, and any new object can start a collection.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    with collection_paused():
+        if was_enabled:
+            gc.enable()
+        function()
 
 
 def _resume() -> None:

@@ -343,3 +343,24 @@ def test_a_stored_report_of_version_1_opens_whole(python, records):
     report = read_report(Path(shutil.copy(Path(__file__).with_name("version-1.oom"), records)))
     assert (report.verdict, report.holders[0].count > 8, len(report.parts)) == ("leak", True, 9)
     assert "\nVerdict: leak. " in python.run("-m", "memwatch", "report").stdout
+
+
+def test_garbage_is_named_although_a_collection_was_nearly_due(python, cuda):
+    code = """
+class Request:
+    def __init__(self):
+        self.pixels, self.owner = block(100), self
+block(1)
+gc.disable()
+for _ in range(9):
+    Request()
+gc.set_threshold(threshold := gc.get_count()[0] + 8)
+gc.enable()
+try:
+    block(200)
+except torch.OutOfMemoryError:
+    print(gc.isenabled(), gc.get_threshold()[0] == threshold)
+"""
+    done = run(python, code)
+    assert "held by garbage in a reference cycle, through Request.pixels" in done.stderr
+    assert done.stdout == "True True\n"
