@@ -14,6 +14,7 @@ from memwatch._settings import Settings
 from memwatch._threads import call_with_timeout
 
 _SEAL_BYTES = hashlib.sha256().digest_size
+_PIECE_BYTES = 64 << 10
 _TIMEOUT_SECONDS = 30  # a thousand ranks may be reading one file
 
 
@@ -43,12 +44,18 @@ def seal(library: bytes) -> bytes:
 def is_loadable(path: Path) -> bool:
     trusts = prebuilt.is_trusted if path.parent == prebuilt.FOLDER else is_trusted
     try:
-        if not (trusts(path.parent) and trusts(path) and path.is_file()):
-            return False
-        content = path.read_bytes()
+        return trusts(path.parent) and trusts(path) and path.is_file() and _is_sealed(path)
     except OSError:
         return False
-    return len(content) > _SEAL_BYTES and content == seal(content[:-_SEAL_BYTES])
+
+
+def _is_sealed(path: Path) -> bool:
+    """Read in pieces, or copies of the library would count in the job's peak of host memory."""
+    digest, library_bytes = hashlib.sha256(), path.stat().st_size - _SEAL_BYTES
+    with path.open("rb") as file:
+        for offset in range(0, library_bytes, _PIECE_BYTES):
+            digest.update(file.read(min(_PIECE_BYTES, library_bytes - offset)))
+        return library_bytes > 0 and file.read() == digest.digest()
 
 
 def find_library(settings: Settings, name: str) -> Path | None:

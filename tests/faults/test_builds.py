@@ -2,6 +2,7 @@
 
 import shutil
 import signal
+import tracemalloc
 
 import pytest
 from filelock import FileLock
@@ -75,6 +76,21 @@ def test_a_damaged_library_is_built_again_or_done_without(run, quick_compiler, f
     assert "No C++ compiler" in run(**NO_COMPILER)
     assert run(CXX=quick_compiler()) == ""
     assert cache.is_loadable(damaged)
+
+
+def test_checking_a_library_finds_any_change_and_holds_little_of_it(tmp_path):
+    path, sealed = tmp_path / "shim.so", cache.seal(bytes(5_000_000))
+    path.write_bytes(sealed)
+    path.chmod(0o644)
+    tracemalloc.start()
+    try:
+        assert cache.is_loadable(path)
+        assert tracemalloc.get_traced_memory()[1] < 500_000
+    finally:
+        tracemalloc.stop()
+    for damaged in (sealed[:-33] + b"1" + sealed[-32:], sealed + b"1", cache.seal(b""), b""):
+        path.write_bytes(damaged)
+        assert not cache.is_loadable(path)
 
 
 def test_an_intact_library_that_does_not_load(run, folder, real_build):
