@@ -364,3 +364,18 @@ except torch.OutOfMemoryError:
     done = run(python, code)
     assert "held by garbage in a reference cycle, through Request.pixels" in done.stderr
     assert done.stdout == "True True\n"
+
+
+def test_tensors_that_are_gone_by_the_report_at_exit_are_not_put_down_to_cpp(python, cuda):
+    code = """
+fail()
+kept = []
+try:
+    while True:
+        kept.append(block(40))
+finally:
+    kept.clear()
+"""
+    done = run(python, code, status=1)
+    assert "held by what the search did not reach" in done.stderr
+    assert "C++ code" not in done.stderr

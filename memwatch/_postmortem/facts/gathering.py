@@ -88,6 +88,8 @@ def gather(
     references = References()
     found = _search(scene, device, references) if scene.is_unchanged else None
     gpu = _describe_gpu(facts, scene, device, sharing, outside, sites, found)
+    if found and _freed_since(facts) > gpu.ceiling_bytes // 10:
+        found = found._replace(is_complete=False)  # what held those tensors is past finding
     held = found.held if found else []
     if found and found.has_gradients:  # so no other thread is at work
         held = piles.name_orphans(held, gpu.ceiling_bytes // 10, was_searched=found.is_complete)
@@ -188,6 +190,12 @@ def _search(scene: Scene, device: Device, references: References) -> Found | Non
             references=references,
         )
     return None
+
+
+def _freed_since(facts: OomFacts) -> int:
+    """A report at exit comes after the job's `finally` blocks, and perhaps after a collection."""
+    allocated_bytes: int = counting.library().read_snapshot(facts.device)[0]
+    return facts.figures["allocated_bytes"] - allocated_bytes
 
 
 def _describe_gpu(
