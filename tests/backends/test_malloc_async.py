@@ -98,6 +98,30 @@ def test_a_peak_of_reserved_bytes_below_the_pools_high_survives_an_emptied_cache
     assert 200 * MiB <= memwatch.snapshot().peak_reserved_bytes == highest_bytes < 400 * MiB
 
 
+@pytest.mark.job(MEMWATCH="1")
+def test_a_reset_forgets_a_peak_of_reserved_bytes_that_nobody_had_read(cuda):
+    block(1, cuda)
+    grow_the_pool(200)
+    trim_the_pool()
+    memwatch.reset_peaks()
+    assert memwatch.snapshot().peak_reserved_bytes < 200 * MiB
+
+
+@pytest.mark.stand_in
+def test_the_pools_growth_is_never_taken_for_memory_outside_torch(python):
+    code = """
+        import ctypes, torch
+        from memwatch._runtime.counting import library
+        kept = torch.empty(1, device="cuda")
+        cuda, address = ctypes.CDLL(None), ctypes.c_void_p()
+        for mib in (100, 200, 300):
+            cuda.cudaMallocAsync(ctypes.byref(address), ctypes.c_size_t(mib << 20), None)
+            cuda.cudaFreeAsync(address, None)
+            print(library().read_outside(0)[0])
+    """
+    assert python.run_code(code, MEMWATCH=1).stdout.split() == [str(stand_in.CONTEXT_BYTES)] * 3
+
+
 @pytest.mark.job
 def test_a_late_start_takes_in_older_blocks_and_their_frees(cuda):
     older = [block(3, cuda), block(30, cuda)]

@@ -51,6 +51,7 @@ Figures close_window(int space, WindowId window) {
 // With no space, on every space.
 void reset_peaks(std::optional<int> space) {
   if (space) return current_ledger_of(*space).restart_window(kSnapshotWindow);
+  for_each_backend([](const Backend& backend) { backend.catch_up(); });
   for_each_ledger([](Ledger& ledger) { ledger.restart_window(kSnapshotWindow); });
 }
 

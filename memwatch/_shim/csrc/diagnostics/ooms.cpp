@@ -93,7 +93,7 @@ void set_reporter(Reporter reporter) noexcept {
 }
 
 Oom read(int device) {
-  Ledger& ledger = ledger_of(device);
+  Ledger& ledger = current_ledger_of(device);
   Oom oom{{},
           profile::read(device, Composition::kNow),
           ledger.read_sites(Composition::kEverAllocated),

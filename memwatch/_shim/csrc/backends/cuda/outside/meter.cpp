@@ -49,7 +49,7 @@ std::atomic<Meter*> meter{nullptr};
 const ForkHandler fork_handler([] { meter = nullptr; });
 
 int64_t reserved_on(int device) noexcept {
-  return ledger_of(device).read(kLifetimeWindow).reserved_bytes;
+  return current_ledger_of(device).read(kLifetimeWindow).reserved_bytes;
 }
 
 // Nothing if the driver does not say, or if another thread's allocation has come in between.
