@@ -177,10 +177,11 @@ class Measurer:
         cuDNN can take seconds to choose its kernels for each new shape.
         """
         largest = self._largest_safe_shape(rough)
+        least_batch = max(self._least_batch, largest.batch / 2)
         near = [
             shape
             for shape in self._tried
-            if shape.length == largest.length and largest.batch / 2 <= shape.batch <= largest.batch
+            if shape.length == largest.length and least_batch <= shape.batch <= largest.batch
         ]
         return max(near) if near and largest != self._target else largest
 

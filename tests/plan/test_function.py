@@ -12,6 +12,7 @@ from torch import nn
 
 import memwatch
 from memwatch._plan import measuring
+from memwatch._plan.messages import Shape
 from tests.plan.jobs import VOCABULARY, checkpoint_blocks, chunked_loss_of, decoder, loss_of
 from tests.support import MiB
 
@@ -179,6 +180,13 @@ def test_a_combination_that_is_far_too_large_is_not_compiled():
     fitting = [option.changes for option in plan.options if option.fits]
     assert fitting == [("bf16 weights", "8-bit optimizer")]
     assert compilations() - before == len(["as it is", "checkpointing", "autocast", "bf16 weights"])
+
+
+def test_a_batch_of_1_never_stands_for_a_larger_one(monkeypatch):
+    """It needs fewer copies than any other."""
+    measurer = measuring.Measurer(None, (), Shape(2, 1000), tried=[Shape(1, 96)])
+    monkeypatch.setattr(measurer, "_largest_safe_shape", lambda _: Shape(2, 96))
+    assert measurer._large_shape(None) == Shape(2, 96)
 
 
 def test_allocations_that_depend_on_the_data_get_no_plan():
