@@ -3,7 +3,7 @@
 import gc
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 # Not gc.disable(): if the job called that meanwhile, there would be no telling.
 _NEVER = 2**31 - 2
@@ -26,13 +26,18 @@ def collection_paused() -> Iterator[None]:
 def call_with_collection_paused(function: Callable[[], None]) -> None:
     """For a call from C++, which must find the job's garbage as it was.
 
-    Entering collection_paused() makes objects, and any new object can start a collection.
+    Entering collection_paused() makes objects, and any new object can start a collection. So the
+    collector is disabled for those microseconds, in which this thread has only just got the GIL.
     """
     was_enabled = gc.isenabled()
     gc.disable()
-    with collection_paused():
+    try:
+        paused = ExitStack()
+        paused.enter_context(collection_paused())
+    finally:
         if was_enabled:
             gc.enable()
+    with paused:
         function()
 
 
