@@ -259,6 +259,7 @@ def test_collecting_times_never_spoils_a_capture_on_any_thread(path, cuda):
 
 
 @pytest.mark.gpu
+@pytest.mark.whole_gpu
 def test_the_job_does_not_wait_for_the_gpu_and_the_times_are_the_gpus(path):
     layer, kept = nn.Identity(), block(1, "cuda")
     layer.forward = lambda: torch.cuda._sleep(400_000_000)
@@ -276,6 +277,7 @@ def test_the_job_does_not_wait_for_the_gpu_and_the_times_are_the_gpus(path):
 
 
 @pytest.mark.gpu
+@pytest.mark.whole_gpu
 def test_layer_times_in_a_replay_are_within_5_percent_of_hand_placed_events(path):
     model = model_of(a=nn.Linear(4096, 4096), b=nn.Linear(4096, 2048)).cuda().requires_grad_(False)
     source, events = torch.randn(2048, 4096).cuda(), []
