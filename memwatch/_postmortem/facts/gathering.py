@@ -194,8 +194,8 @@ def _search(scene: Scene, device: Device, references: References) -> Found | Non
 
 def _freed_since(facts: OomFacts) -> int:
     """A report at exit comes after the job's `finally` blocks, and perhaps after a collection."""
-    allocated_bytes: int = counting.library().read_snapshot(facts.device)[0]
-    return facts.figures["allocated_bytes"] - allocated_bytes
+    allocated_bytes, *_ = counting.library().read_snapshot(facts.device)
+    return int(facts.figures["allocated_bytes"] - allocated_bytes)
 
 
 def _describe_gpu(
