@@ -75,6 +75,7 @@ class _Planner:
         self._has_length = True
         self._measurements: dict[tuple[tuple[str, ...], Shape], Measurement | ProbeError] = {}
         self._scripts: dict[tuple[tuple[str, ...], Shape], Script] = {}
+        self._estimates: dict[tuple[str, ...], Measurement | None] = {}
         self._first = self._take_first_step()
         self._job, self._target = runner.job, self._planned_shape()
         self._limit = limit_of(self._job, request.gpu_bytes)
@@ -365,14 +366,21 @@ class _Planner:
         ]
         if not compiled or (live, self._target) in self._measurements:
             return False
-        try:
-            eager = Measurer(self._runner, live, self._target).estimate()
-        except ProbeError:
+        if (eager := self._estimate(live)) is None:
             return False
         share = min(
             peak_bytes(each, each.model) / peak_bytes(each, each.eager) for each in compiled
         )
         return _LUCKY_SHARE * share * peak_bytes(eager, eager.model, changes) > room_bytes
+
+    def _estimate(self, live: tuple[str, ...]) -> Measurement | None:
+        """None if a small step fails."""
+        if live not in self._estimates:
+            try:
+                self._estimates[live] = Measurer(self._runner, live, self._target).estimate()
+            except ProbeError:
+                self._estimates[live] = None
+        return self._estimates[live]
 
 
 def _live(changes: tuple[str, ...]) -> tuple[str, ...]:
