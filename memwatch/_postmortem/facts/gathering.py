@@ -88,11 +88,12 @@ def gather(
     references = References()
     found = _search(scene, device, references) if scene.is_unchanged else None
     gpu = _describe_gpu(facts, scene, device, sharing, outside, sites, found)
-    if found and _freed_since(facts) > gpu.ceiling_bytes // 10:
+    notable_bytes = gpu.ceiling_bytes // 10
+    if found and _freed_since(facts) > notable_bytes:
         found = found._replace(is_complete=False)  # what held those tensors is past finding
     held = found.held if found else []
     if found and found.has_gradients:  # so no other thread is at work
-        held = piles.name_orphans(held, gpu.ceiling_bytes // 10, was_searched=found.is_complete)
+        held = piles.name_orphans(held, notable_bytes, was_searched=found.is_complete)
 
     uses = list(dict.fromkeys(sites.values()))
     traced = (use.traced._replace(size_bytes=use.site.size_bytes) for use in uses)
