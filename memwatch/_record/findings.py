@@ -68,7 +68,7 @@ class Origin:
     lines: list[Line] = field(default_factory=list)
     caller: Line | None = None  # the job's line that led to the first of those
     model_call: str = ""  # the place of the job's line that called the outermost module
-    calls: list[str] = field(default_factory=list)  # libraries' functions, such as copy.deepcopy
+    calls: list[str] = field(default_factory=list)  # by dotted name, such as copy.deepcopy
     package: str = ""  # of the innermost line outside torch, unless that is the job's own
     phase: str = ""
     kind: str = ""

@@ -2,6 +2,7 @@
 
 import json
 import re
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -41,7 +42,7 @@ def each_job_and_backend():
 
 def levels_of(python, *arguments, status, **variables):
     """The job's output, and what it had allocated at each of its marks."""
-    job = python.start("-m", "tests.programs.cured_jobs", *arguments, **VARIABLES, **variables)
+    job = python.start("-m", "tests.programs.cured_jobs", *arguments, **VARIABLES | variables)
     done = python.finish(job, status)
     return done, json.loads(done.stdout.splitlines()[-1])
 
@@ -75,6 +76,15 @@ def test_a_job_gets_its_cures_and_each_makes_it_fit(python, records, name):
             freed_bytes = levels[-1] - cured_levels[len(levels) - 1]
             print(f"{cure}: promised {promised_bytes:,} and freed {freed_bytes:,}")
             assert promised_bytes == pytest.approx(freed_bytes, rel=0.1)
+
+
+@pytest.mark.stand_in
+def test_a_library_outside_site_packages_gets_its_own_cure(python, records, tmp_path):
+    """As a checkout is, or one from `pip install --target`. The general cure would free nothing."""
+    (tmp_path / "IPython").symlink_to(Path(find_spec("IPython").origin).parent)
+    path = f"{tmp_path}:{VARIABLES['PYTHONPATH']}"
+    levels_of(python, "error_in_a_notebook", status=1, MEMWATCH=1, PYTHONPATH=path)
+    assert "InteractiveTB.tb" in reports_in(records)[-1].next_step
 
 
 def test_every_row_has_a_job_or_else_is_listed_and_promises_no_figure():

@@ -1,12 +1,11 @@
 """Describes the code that asked for memory: its lines, with their text, and its libraries."""
 
-import sysconfig
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import takewhile
 
-from memwatch._holders.roots import is_library_file
+from memwatch._holders.roots import is_library_file, module_tables
 from memwatch._record.findings import Line, Origin
 from memwatch._record.profile import Frame, Site
 from memwatch._runtime import statements
@@ -34,7 +33,7 @@ class Origins:
 
     def of_stack(self, stack: tuple[Frame, ...]) -> Origin:
         frames = [frame for frame in stack if frame.file]
-        calls = dict.fromkeys(_dotted_name(frame) for frame in frames if not is_the_jobs(frame))
+        calls = dict.fromkeys(self._dotted_name(f) for f in frames if f.file in self._modules)
         frames = [frame for frame in frames if not frame.is_wrapper]
         own = [frame for frame in frames if is_the_jobs(frame)]
         beneath = [*takewhile(lambda frame: not is_the_jobs(frame), reversed(frames))][::-1]
@@ -47,8 +46,18 @@ class Origins:
             caller=self._line_of(callers[-1]) if callers else None,
             model_call=printable(outside_the_model[-1].place) if outside_the_model else "",
             calls=list(calls)[-_MAX_CALLS:],
-            package=_dotted_name(outside_torch[-1]).partition(".")[0] if outside_torch else "",
+            package=printable(outside_torch[-1].package) if outside_torch else "",
         )
+
+    @cached_property
+    def _modules(self) -> dict[str, str]:
+        """Their names by their files. A library may be a checkout, or anywhere on the path."""
+        pairs = ((table.get("__file__"), table.get("__name__")) for table in module_tables())
+        return {file: name for file, name in pairs if type(file) is str and type(name) is str}
+
+    def _dotted_name(self, frame: Frame) -> str:
+        """Such as transformers.trainer.evaluation_loop. Python 3.10 has no method's class."""
+        return printable(f"{self._modules[frame.file]}.{frame.function.rpartition('.')[2]}")[:200]
 
     def _line_of(self, frame: Frame) -> Line:
         function = frame.function.rpartition("<locals>.")[2]
@@ -94,12 +103,3 @@ def dotted_name_of(kind: type) -> str:
     """Such as itertools.cycle, or list."""
     module, name = module_of(kind), vars(type)["__name__"].__get__(kind)
     return printable(name if module in ("builtins", "__main__") else f"{module}.{name}")[:200]
-
-
-def _dotted_name(frame: Frame) -> str:
-    """Such as transformers.trainer.evaluation_loop. Python 3.10 does not know a method's class."""
-    path = frame.file.rpartition("-packages/")[2].removeprefix(f"{sysconfig.get_path('stdlib')}/")
-    if frame.is_library and path.startswith("/"):  # a torch that was built in place
-        path = path[max(0, path.rfind("/torch/")) + 1 :]
-    module = path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
-    return printable(f"{module}.{frame.function.rpartition('.')[2]}")[:200]

@@ -115,11 +115,7 @@ def _optimizer(findings: Findings) -> Iterator[Cause]:
 
 def _optimizers_history(findings: Findings) -> Iterator[Cause]:
     """Such as the lists that LBFGS keeps of its earlier steps."""
-    own = [
-        holder
-        for holder in findings.holders
-        if holder.role is None and "".join(holder.origin.calls[-1:]).startswith("torch.optim.")
-    ]
+    own = [h for h in findings.holders if h.role is None and h.origin.phase == "optimizer"]
     if 2 * (size_bytes := sum(holder.size_bytes for holder in own)) > findings.gpu.tensor_bytes:
         reason = f"The optimizer at {own[0].origin.place} keeps {format_size(size_bytes)}."
         yield Cause(TOO_LARGE, "optimizer state", size_bytes, reason, origin=own[0].origin)
