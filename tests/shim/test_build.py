@@ -150,6 +150,10 @@ def test_another_torch_or_another_source_has_another_name(monkeypatch, tmp_path)
     assert len(names) == 3
 
 
+def test_the_empty_tables_are_not_in_the_file_that_every_job_checks(real_build):
+    assert real_build.stat().st_size < 4 << 20
+
+
 def test_a_cached_build_needs_no_compiler(python, settings, cached):
     done = python.run_code(COUNT, MEMWATCH=1, MEMWATCH_CACHE_DIR=settings.cache_dir, PATH="")
     assert (int(done.stdout), done.stderr) == (MiB, "")

@@ -22,7 +22,7 @@ std::string_view bytes_of(std::string_view text) { return text; }
 template <class Item, size_t kRoom>
 class Table {
  public:
-  const Item& operator[](uint32_t id) const noexcept { return items_[id]; }
+  const Item& operator[](uint32_t id) const noexcept { return slots_[id].item; }
 
   size_t size() const noexcept { return last_id_; }
 
@@ -31,11 +31,11 @@ class Table {
   uint32_t intern(const Item& item, Keep keep) {
     size_t place = std::hash<std::string_view>()(bytes_of(item));
     for (; ids_[place %= 2 * kRoom] != 0; ++place) {
-      if (bytes_of(items_[ids_[place]]) == bytes_of(item)) return ids_[place];
+      if (bytes_of((*this)[ids_[place]]) == bytes_of(item)) return ids_[place];
     }
     const uint32_t id = last_id_ + 1;
     if (id == kRoom) throw Full();
-    items_[id] = keep(id);
+    slots_[id].item = keep(id);
     last_id_ = id;
     return ids_[place] = id;
   }
@@ -44,7 +44,13 @@ class Table {
   }
 
  private:
-  Item items_[kRoom]{};
+  // An item's defaults need not be zeros, and would then put every table in the library's file.
+  union Slot {
+    char zeros[sizeof(Item)]{};
+    Item item;
+  };
+
+  Slot slots_[kRoom]{};
   uint32_t ids_[2 * kRoom]{};
   uint32_t last_id_ = 0;
 };
