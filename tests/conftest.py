@@ -1,4 +1,5 @@
 import compileall
+import gc
 import os
 import shlex
 import signal
@@ -61,6 +62,11 @@ def pytest_sessionstart():
     from memwatch._shim.library import load_library
 
     load_library(Settings())  # built once, before any test waits for it
+
+
+def pytest_collection_finish():
+    """Or every collection would walk all of pytest's objects, and each job's fork copy them."""
+    gc.freeze()
 
 
 def _close_job_servers():
