@@ -215,6 +215,15 @@ class Python:
     def start_code(self, code, **variables):
         return self.start("-c", textwrap.dedent(code), **variables)
 
+    def run_ranks(self, *arguments, **variables):
+        """Two, with torchrun's variables. torchrun itself would import torch three times."""
+        from tests.support import free_port
+
+        group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), **variables}
+        group |= {"WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2, "GROUP_RANK": 0}
+        ranks = [self.start(*arguments, RANK=n, LOCAL_RANK=n, **group) for n in (0, 1)]
+        return [*map(self.finish, ranks)]
+
     def finish(self, process, status=0):
         stdout, stderr = process.communicate(timeout=240)
         assert process.returncode == status, stdout + stderr

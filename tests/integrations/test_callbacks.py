@@ -9,7 +9,8 @@ from tests.support import MiB, warnings_in
 
 PROGRAM = Path(__file__).parents[1] / "programs/trainers.py"
 FRAMEWORKS = ["transformers", "lightning.pytorch"]
-TORCHRUN = "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"
+
+pytestmark = pytest.mark.preload("lightning.pytorch", "transformers.trainer")
 
 
 def scalars_in(folder, framework):
@@ -38,7 +39,8 @@ def test_lightnings_other_name_takes_the_callback_too(python, tmp_path):
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_each_interval_has_its_own_peak_and_the_worst_ranks(python, tmp_path, framework):
-    assert warnings_in(python.run(*TORCHRUN, PROGRAM, framework, "cpu").stderr) == []
+    ranks = python.run_ranks(PROGRAM, framework, "cpu", TORCHELASTIC_RUN_ID="none")
+    assert [warnings_in(rank.stderr) for rank in ranks] == [[], []]
     scalars = scalars_in(tmp_path / "logs", framework)
     assert_beside_the_loss(scalars, "memwatch/peak_allocated_bytes", [8, 64, 16])
     assert_beside_the_loss(scalars, "memwatch/worst_rank_peak_allocated_bytes", [108, 164, 116])

@@ -83,9 +83,8 @@ def test_lightning_with_epochs_that_end_within_a_step(python, tmp_path):
 
 def test_two_ranks_under_torchrun_and_their_sharding_against_fsdp2(python):
     def real_peak_of_ranks(*settings):
-        group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": 2}
-        ranks = [python.start(jobs.__file__, "ranks", *settings, RANK=n, **group) for n in (0, 1)]
-        return max(int(python.finish(rank).stdout.split()[-1]) for rank in ranks)
+        ranks = python.run_ranks(jobs.__file__, "ranks", *settings)
+        return max(int(rank.stdout.split()[-1]) for rank in ranks)
 
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
     options = options_of(run_plan(python, "ranks", options=["--json"], launcher=torchrun))

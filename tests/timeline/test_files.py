@@ -11,7 +11,7 @@ import pytest
 
 from memwatch._errors import MemwatchError
 from memwatch._record.timelines import merge
-from tests.support import WAITING, MiB, eventually, free_port, warnings_in
+from tests.support import WAITING, MiB, eventually, warnings_in
 from tests.timeline.traces import Trace
 
 SAMPLE = Path(__file__).with_name("version-1.pftrace")
@@ -36,6 +36,7 @@ def test_a_stored_timeline_of_version_1_opens_and_merges_whole(traces, path):
     assert Trace(path).counters == Trace(SAMPLE).counters
 
 
+@pytest.mark.preload("torch._dynamo")
 @pytest.mark.parametrize("wrapper", ["DDP", "FSDP", "fully_shard"])
 def test_ranks_get_the_same_losses_and_merge_on_one_clock(python, tmp_path, traces, path, wrapper):
     script = f"""
@@ -61,12 +62,8 @@ def test_ranks_get_the_same_losses_and_merge_on_one_clock(python, tmp_path, trac
         dist.destroy_process_group()
     """
     (tmp_path / "train.py").write_text(textwrap.dedent(script))
-    launch = "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"
-    runs = [
-        python.start(*launch, f"--master-port={free_port()}", "train.py", MEMWATCH_TIMELINE=folder)
-        for folder in (None, traces)
-    ]
-    plain, watched = (sorted(re.findall(r"-?0x\S+", python.finish(run).stdout)) for run in runs)
+    runs = (python.run_ranks("train.py", MEMWATCH_TIMELINE=folder) for folder in (None, traces))
+    plain, watched = (re.findall(r"-?0x\S+", zero.stdout + one.stdout) for zero, one in runs)
     assert watched == plain
     assert len(plain) == 6
     assert "Joined 2 timelines" in python.run("-m", "memwatch", "merge", traces, "-o", path).stdout
