@@ -88,6 +88,12 @@ class Worker:
             with suppress(ProcessLookupError):
                 os.sched_setaffinity(int(thread), cores)
 
+    def samples_its_heap(self) -> bool:
+        with suppress(FileNotFoundError, ProcessLookupError):  # a thread has just ended
+            names = Path(f"/proc/{self.pid}/task").glob("*/comm")
+            return any(name.read_text() == "memwatch-heap\n" for name in names)
+        return True
+
     def host_bytes(self) -> int:
         resident_pages = Path(f"/proc/{self.pid}/statm").read_text().split()[1]
         return int(resident_pages) * os.sysconf("SC_PAGE_SIZE")
@@ -139,9 +145,19 @@ def warm_up(sets: Sets, workload: str) -> None:
         worker.answer()
 
 
+def wait_until_steady(sets: Sets) -> None:
+    """memwatch samples a process's heap for a while after it has grown, as by loading kernels."""
+    start = time.monotonic()
+    while any(worker.samples_its_heap() for members in sets for worker in members.values()):
+        time.sleep(0.5)
+    if (seconds := time.monotonic() - start) > 1:
+        print(f"(waited {seconds:.0f} s for the heap's sampler to stop)", flush=True)
+
+
 def measure(sets: Sets, workload: str, seconds: float, cores: int = 1) -> dict[str, Times]:
     """Takes turns for about that long. The other tools are slow, and stop after a fifth."""
     warm_up(sets, workload)
+    wait_until_steady(sets)
     times: dict[str, Times] = {name: [[] for _ in sets] for name in sets[0]}
     generator, start, spent = random.Random(0), time.monotonic(), 0.0
     while spent < seconds:

@@ -12,7 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import torch
-from comparison import Environment, Sets, Times, measure, ratio, show, started
+from comparison import Environment, Sets, Times, measure, ratio, show, started, warm_up
 
 from memwatch._shim import sources, toolchain
 
@@ -52,6 +52,9 @@ def other_tools(device: str, wanted: list[str]) -> dict[str, Environment]:
 def measure_all(
     sets: Sets, wanted: list[str], seconds: float, few: int
 ) -> Iterator[tuple[str, dict[str, Times]]]:
+    # The processes grow once. Each later growth would be sampled four times as long as the last.
+    for workload in filter(wanted.__contains__, STEPS):
+        warm_up(sets, workload)
     for workload, share in (ALLOCATIONS | STEPS).items():
         if workload in wanted:
             cores = 8 if workload == "pair_8_threads" else 1
