@@ -177,7 +177,8 @@ def _add_profiles(process: ProcessView, views: list[profile.View]) -> None:
     found = {(view.device, view.name): Profile._of(view) for view in views if view.sites}
     for view in process.devices:
         own = {each.name: each for each in views if each.device == view.device.name}
-        if view.device.capacity_bytes and not view.leak_bytes_per_second:
+        # A job that leaks, or has run out, has not shown all that it needs.
+        if view.device.capacity_bytes and not (view.leak_bytes_per_second or process.oom_count):
             view.room = estimate_room(own, view.figures, view.device.capacity_bytes, view.libraries)
         if peak := found.get((view.device.name, "peak")):
             view.peak, view.peak_kinds = peak, peak.by("kind")

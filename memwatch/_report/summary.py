@@ -66,7 +66,7 @@ def _tensor_lines(users: list[ProcessView]) -> Iterator[str]:
             yield printable(f"  Next: {device.next_step}")
     yield from _endings(users)
     yield from _verdicts(users)
-    if rooms := [device.room for view, device in pairs if device.room and not view.oom_count]:
+    if rooms := [device.room for _, device in pairs if device.room]:
         yield from min(rooms, key=lambda room: room.batch_factor).describe()
         yield "`memwatch plan -- COMMAND` measures the largest batch, and what changes would save."
 

@@ -92,6 +92,13 @@ def test_it_fits_though_logits_leave_wide_gaps(python, records, lengths):
 
 
 @pytest.mark.stand_in
+def test_a_job_that_has_run_out_gets_none_though_it_leaked_too_fast_for_a_trend(python):
+    leaking = f"kept = []{JOB}    kept.append(torch.empty(1 << 25, device='cuda'))"
+    python.run("-c", leaking, 256, 20, MEMWATCH=1, status=1)
+    assert estimate(python) is None
+
+
+@pytest.mark.stand_in
 def test_a_job_with_no_steps_gets_none(python):
     python.run("-c", JOB + "model(torch.randn(256, 1024, device='cuda'))", 256, 0, MEMWATCH=1)
     assert estimate(python) is None
