@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -66,16 +66,21 @@ class _Axes(NamedTuple):
 class Samples:
     """A few of a job's batches. The first is the largest, and stands for them all."""
 
-    def __init__(self, batches: Iterable[Any], size: int | None, wants_length: bool) -> None:
-        """`size` is the DataLoader's batch size. `wants_length` finds one in floats too."""
+    def __init__(self, batches: Iterable[Any], sizes: Sequence[int], wants_length: bool) -> None:
+        """`sizes` has each batch's count of samples, once that batch has been read, or is empty.
+
+        `wants_length` finds a length in floats too.
+        """
         self._batches: list[Any] = []
         shapes: list[list[torch.Size]] = []
         largest: tuple[int, Any] = -1, None
-        for batch in batches:
+        size = None
+        for number, batch in enumerate(batches):
             tensors = tensors_in(batch)
             shapes.append([tensor.shape for tensor in tensors])
             if (elements := sum(map(torch.numel, tensors))) > largest[0]:
                 largest = elements, batch
+                size = sizes[number] if number < len(sizes) else None
             self._batches = [batch, *self._batches[:1], *self._batches[1:][-1:]]  # and the first
         self.count = len(shapes)
         tensors = tensors_in(largest[1])
@@ -86,6 +91,7 @@ class Samples:
             )
         shapes = [each for each in shapes if [*map(len, each)] == [t.dim() for t in tensors]]
         self.size = self._find_size(largest[1], size)
+        self.is_size_guessed = self.size != size
         if not self.size:
             raise CannotPlanError("The job's batch is empty, so it cannot be resized.")
         self._axes = self._find_axes(tensors, shapes, wants_length)

@@ -54,7 +54,7 @@ def plan(
             raise ValueError(f"{name} must be a whole number above 0, not {value!r}")
     if gpu_bytes is not None and gpu_bytes < _LEAST_GPU_BYTES:
         raise ValueError(f'gpu={gpu!r} is under 1 MiB. Give a unit, as in "24GiB".')
-    samples = Samples([batch], None, wants_length=length is not None)
+    samples = Samples([batch], (), wants_length=length is not None)
     with ExitStack() as undo:
         if gc.get_freeze_count():  # a frozen model could be neither found nor put back
             undo.callback(gc.freeze)

@@ -1,10 +1,12 @@
 """Stands between a job and its DataLoaders."""
 
 import time
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterator, Sized
 from typing import Any
 
 from torch.utils.data import DataLoader
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from memwatch._probe.batches import Samples, tensors_in
 
@@ -12,7 +14,9 @@ from memwatch._probe.batches import Samples, tensors_in
 _SECONDS_IF_ALIKE, _SECONDS_IF_VARIED = 1, 5
 _LEAST_BATCHES = 3
 
-_real_iter = DataLoader.__iter__
+_real_iter, _real_next_index = DataLoader.__iter__, _BaseDataLoaderIter._next_index
+# How many samples each of an iterator's batches has. A sampler of the job's own may not say.
+_sizes: "weakref.WeakKeyDictionary[Any, list[int]]" = weakref.WeakKeyDictionary()
 
 
 class Source:
@@ -21,8 +25,7 @@ class Source:
     def __init__(self, loader: "DataLoader[Any]", wants_length: bool) -> None:
         self.loader, self.was_read_whole = loader, False
         self._rest = _real_iter(loader)
-        size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
-        self.samples = Samples(self._read(), size, wants_length)
+        self.samples = Samples(self._read(), _sizes.setdefault(self._rest, []), wants_length)
         self._count = self.samples.count
 
     def _read(self) -> Iterator[Any]:
@@ -65,5 +68,13 @@ class Feed(Iterator[Any]):
         return next(self._real)
 
 
+def _noting_size(iterator: Any) -> Any:
+    indices = _real_next_index(iterator)  # type: ignore[no-untyped-call]
+    if isinstance(indices, list) or (iterator._auto_collation and isinstance(indices, Sized)):
+        _sizes.setdefault(iterator, []).append(len(indices))
+    return indices
+
+
 def intercept_loaders(draw: Callable[[Feed], Any]) -> None:
+    _BaseDataLoaderIter._next_index = _noting_size  # type: ignore[method-assign]
     DataLoader.__iter__ = lambda loader: Feed(loader, draw)  # type: ignore[method-assign,assignment,return-value]

@@ -200,6 +200,18 @@ def irregular(batch=16):
                 critic(others)
 
 
+def time_major(batch=6):
+    """Its sampler does not say how large a batch is, and a batch's first axis is its length."""
+    model = nn.Sequential(nn.Embedding(VOCABULARY, 16), nn.Linear(16, VOCABULARY))
+    optimizer = torch.optim.Adam(model.parameters())
+    rows = torch.randint(VOCABULARY, (batch, 60)).unbind()
+    batches = [[*range(batch - 1)], *[[*range(batch)]] * 3]
+    stack = nn.utils.rnn.pad_sequence
+    for tokens in DataLoader(rows, batch_sampler=batches, collate_fn=stack, num_workers=1):
+        loss_of(model, tokens).backward()
+        optimizer.step(), optimizer.zero_grad()
+
+
 def skipping():
     model = nn.Linear(8, 1)
     optimizer = torch.optim.Adam(model.parameters())

@@ -35,7 +35,7 @@ def shapes_in(batch):
 @pytest.mark.parametrize("size", [2, 4])
 def test_a_batch_keeps_its_containers(hold, size):
     batch = hold([whole(size, 40), whole(size)])
-    made = Samples([batch], size, False).make(Shape(5, 16))
+    made = Samples([batch], [size], False).make(Shape(5, 16))
     assert type(made) is type(batch)
     assert shapes_in(made) == [(5, 16), (5,)]
     assert shapes_in(batch) == [(size, 40), (size,)]
@@ -62,21 +62,22 @@ def test_a_batch_keeps_its_containers(hold, size):
     ids=["masks", "two lengths", "sequence first", "alongside", "two views", "lists of samples"],
 )
 def test_which_axes_are_resized(batch, length, expected):
-    samples = Samples([batch], 4, False)
+    samples = Samples([batch], [4], False)
     assert samples.shape == (4, length)
     assert shapes_in(samples.make(Shape(2, length and 16))) == expected
 
 
 def test_containers_in_attributes_are_resized():
     batch = SimpleNamespace(inputs={"rows": [torch.ones(8, 5)]}, ids=whole(8))
-    made = Samples([batch], None, False).make(Shape(3))
+    made = Samples([batch], [], False).make(Shape(3))
     assert (made.inputs["rows"][0].shape, made.ids.shape) == ((3, 5), (3,))
     assert batch.inputs["rows"][0].shape == (8, 5)
 
 
 @pytest.mark.parametrize("classes", [3, 4])
 def test_a_first_tensor_that_is_not_batched_does_not_give_the_size(classes):
-    samples = Samples([[torch.ones(classes), torch.ones(64, 16)]], None, False)
+    samples = Samples([[torch.ones(classes), torch.ones(64, 16)]], [], False)
+    assert samples.is_size_guessed
     assert shapes_in(samples.make(Shape(128))) == [(classes,), (128, 16)]
 
 
@@ -84,7 +85,7 @@ def test_a_tokenizers_output_keeps_its_padding_and_its_positions():
     batches = [BatchEncoding(pad(lengths)) for lengths in ([20, 20, 9], [50, 50, 25], [30, 9, 9])]
     for batch in batches:
         batch["position_ids"] = torch.arange(batch.labels.shape[1]).expand(3, -1)
-    samples = Samples(batches, 3, False)
+    samples = Samples(batches, [3] * len(batches), False)
     assert (samples.shape, samples.lengths) == ((3, 50), (20, 50, 30))
     for length in (10, 200):
         made = samples.make(Shape(2, length))
@@ -94,6 +95,6 @@ def test_a_tokenizers_output_keeps_its_padding_and_its_positions():
 
 def test_vectors_have_a_length_if_it_varies_or_is_asked_for():
     fixed, other = torch.ones(4, 80, 30), torch.ones(4, 80, 50)
-    assert Samples([fixed], 4, False).length is None
-    assert Samples([fixed], 4, True).length == 80
-    assert Samples([fixed, other], 4, False).make(Shape(2, 16)).shape == (2, 80, 16)
+    assert Samples([fixed], [4], False).length is None
+    assert Samples([fixed], [4], True).length == 80
+    assert Samples([fixed, other], [4, 4], False).make(Shape(2, 16)).shape == (2, 80, 16)

@@ -106,6 +106,13 @@ def test_a_job_whose_steps_are_not_all_alike(python):
     assert is_near(options_of(done)[""], real_peak(python, "irregular"))
 
 
+def test_a_samplers_own_batches_give_the_size_though_it_is_not_the_first_axis(python):
+    done = run_plan(python, "time_major", options=["--json", "--batch", 24])
+    assert json.loads(done.stdout)["length"] == 60
+    assert is_near(options_of(done)[""], real_peak(python, "time_major", "batch=24"))
+    assert "is taken to be" not in done.stderr
+
+
 def test_a_job_that_skips_batches_of_other_sizes_is_told_so(python):
     assert "seems to skip batches" in run_plan(python, "skipping", status=1).stderr
 
