@@ -42,6 +42,7 @@ class Gpu(NamedTuple):
     outside_bytes: int  # the context, other libraries and other processes
     fraction_bytes: int | None  # the job's own limit on torch
     is_expandable: bool = False
+    fraction_counts_gaps: bool = True  # or only what is allocated
 
     @property
     def room_bytes(self) -> int:

@@ -105,6 +105,10 @@ class Script:
             return False
         if self._gpu is None:
             return True
+        if room_bytes == self._gpu.fraction_bytes and not self._gpu.fraction_counts_gaps:
+            if level > min(_TRIED_SHARES) * room_bytes:
+                return False
+            room_bytes = self._gpu.total_bytes - self._gpu.outside_bytes
         if self._gpu.is_expandable:
             return level * _EXPANDABLE_SHARE + _EXPANDABLE_BYTES <= room_bytes
         return all(

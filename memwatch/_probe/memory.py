@@ -26,10 +26,11 @@ class Memory:
         self.setup_peak_bytes = figures.peak_allocated_bytes or 0
         self._older_bytes = figures.allocated_bytes or 0
         self._sizes: dict[int, int] = {}  # of the older blocks that are known, by their addresses
-        has_segments = space.backend.settings_variable is not None
-        self._is_expandable = not has_segments  # the driver's own pool maps its pages likewise
+        # Without segments, it has the driver's pool, which maps pages as expandable ones do.
+        self._has_segments = space.backend.settings_variable is not None
+        self._is_expandable = not self._has_segments
         for segment in (
-            self._accelerator.memory_snapshot() if self._accelerator and has_segments else ()
+            self._accelerator.memory_snapshot() if self._accelerator and self._has_segments else ()
         ):
             if segment["device"] == space.number:
                 self._is_expandable |= segment["is_expandable"]
@@ -63,7 +64,13 @@ class Memory:
         outside_bytes = total_bytes - free_bytes - (snapshot(self._space.name).reserved_bytes or 0)
         fraction = self._accelerator.get_per_process_memory_fraction(index)
         fraction_bytes = round(fraction * total_bytes) if fraction < 1 else None
-        return Gpu(total_bytes, max(0, outside_bytes), fraction_bytes, self._is_expandable)
+        return Gpu(
+            total_bytes,
+            max(0, outside_bytes),
+            fraction_bytes,
+            self._is_expandable,
+            fraction_counts_gaps=self._has_segments,
+        )
 
     def spare_bytes(self) -> int | None:
         gpu = self.read_gpu()

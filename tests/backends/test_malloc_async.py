@@ -244,3 +244,10 @@ def test_a_plan_gives_the_peak_of_a_larger_batch(cuda):
     step(torch.zeros(8192, 512))
     peak_bytes = memwatch.snapshot().peak_allocated_bytes
     assert planned.peak_allocated_bytes == pytest.approx(peak_bytes, rel=0.03)
+
+    # This allocator's fraction limits what is allocated, so the pool's gaps need no room in it.
+    torch.cuda.set_per_process_memory_fraction(1.1 * peak_bytes / torch.cuda.mem_get_info()[1])
+    largest_batch = memwatch.plan(step, torch.zeros(8, 512)).options[0].largest_batch
+    step(torch.zeros(largest_batch, 512))
+    with pytest.raises(torch.OutOfMemoryError):
+        step(torch.zeros(int(1.15 * largest_batch), 512))
