@@ -61,3 +61,13 @@ def differing_lines(one: Recording, other: Recording) -> Counter[str]:
     for (line, size), count in ((blocks[0] - blocks[1]) + (blocks[1] - blocks[0])).items():
         lines[line] += size * count // 2
     return lines
+
+
+def unresized_share(small: Recording, large: Recording, own_batch: int) -> float:
+    """Of the modules' inputs at the job's own batch, those that had that batch in both steps."""
+    if own_batch == 1 or small.shape.batch == large.shape.batch == own_batch:
+        return 0
+    fixed = {shape: count for shape, count in large.inputs.items() if shape in small.inputs}
+    unresized = sum(count for shape, count in fixed.items() if shape[:1] == (own_batch,))
+    growing = (sum(large.inputs.values()) - sum(fixed.values())) * own_batch / large.shape.batch
+    return unresized / max(1, sum(fixed.values()) + growing)

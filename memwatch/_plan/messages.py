@@ -132,6 +132,8 @@ class Recording:
     autocast: str = ""  # its dtype
     would_compile: bool = False
     loss: Loss | None = None
+    # The elements of all modules' first arguments, by their shapes. Not for compiled code.
+    inputs: dict[tuple[int, ...], int] = field(default_factory=dict)
 
 
 class Failure(NamedTuple):

@@ -5,7 +5,7 @@ from itertools import combinations
 from typing import NamedTuple, NoReturn
 
 from memwatch._plan.computed import COMPUTED, step_of
-from memwatch._plan.growth import differing_lines, growing_lines
+from memwatch._plan.growth import differing_lines, growing_lines, unresized_share
 from memwatch._plan.laws import Law
 from memwatch._plan.limits import limit_of
 from memwatch._plan.measuring import (
@@ -72,7 +72,7 @@ class _Planner:
     def __init__(self, runner: Runner, request: Request) -> None:
         self._runner, self._request = runner, request
         self._notes: list[str] = []
-        self._has_length = True
+        self._has_length = self._can_vary_the_batch = True
         self._measurements: dict[tuple[tuple[str, ...], Shape], Measurement | ProbeError] = {}
         self._scripts: dict[tuple[tuple[str, ...], Shape], Script] = {}
         self._estimates: dict[tuple[str, ...], Measurement | None] = {}
@@ -155,6 +155,7 @@ class _Planner:
             self._measurements[(), self._target] = error
             return None
         self._refuse_if_the_batch_decides_nothing(base)
+        self._keep_to_its_own_batch_if_a_setting_decides(base)
         self._measurements[(), self._target] = base
         kept_bytes = min(each.kept_bytes for each in repeats)
         if kept_bytes > max(1 << 20, self._job.weight_bytes // 1000):
@@ -190,6 +191,20 @@ class _Planner:
                 "them as tensors in tuples, lists or dicts, with the model's input first."
             )
 
+    def _keep_to_its_own_batch_if_a_setting_decides(self, base: Measurement) -> None:
+        """As with a GAN's noise. Such inputs seem fixed, yet would grow with the setting."""
+        batch = self._job.shape.batch
+        if unresized_share(base.first, base.eager.template, batch) <= MAX_DOUBT:
+            return
+        reason = (
+            f"Some of the model's inputs keep {batch:,} rows when the batch has fewer or more, so "
+            "the job seems to size them from a setting. Take their size from the batch."
+        )
+        if self._target.batch != batch:
+            self._refuse(reason)
+        self._can_vary_the_batch = False
+        self._notes.append(f"{reason} Until then, the largest batch is unknown.")
+
     def _refuse(self, reason: str, samples: tuple[int, ...] = (0,)) -> NoReturn:
         """With the peak at the job's own size, which takes no extrapolation."""
         job, peaks, known = self._runner.job, [], ""
@@ -216,7 +231,8 @@ class _Planner:
     @staticmethod
     def _describe(error: ProbeError) -> str:
         if not error.failure.is_out_of_memory:
-            return f"The job fails at {error.probe.shape}: {error.failure.reason.rstrip('.')}."
+            shape, reason = error.probe.shape, error.failure.reason.rstrip(".")
+            return f"The job fails when its inputs are cut or stretched to {shape}: {reason}."
         advice = " Plan it for a batch of 1." if error.probe.shape.batch > 1 else ""
         return f"The job ran out of memory even at {error.probe.shape}.{advice}"
 
@@ -300,7 +316,7 @@ class _Planner:
         fits = largest_batch = None
         if self._limit:
             fits = script.fits(self._target, self._limit.room_bytes)
-        if self._limit and finds_batch:
+        if self._limit and finds_batch and self._can_vary_the_batch:
             largest_batch = self._largest_batch(changes, bool(fits), self._limit.room_bytes)
         return Option(changes, script.peak(self._target), fits, largest_batch, self._basis(changes))
 

@@ -1,6 +1,7 @@
 """Watches a step that is not compiled, for what decides which changes apply."""
 
 import sys
+from collections import Counter
 from contextlib import ExitStack
 from typing import Any
 
@@ -14,6 +15,7 @@ class Observer:
     def __init__(self, device: torch.device, undo: ExitStack) -> None:
         self._device_type = device.type
         self.called: dict[int, nn.Module] = {}
+        self.inputs: Counter[tuple[int, ...]] = Counter()  # as in Recording
         self.autocast = ""
         self.would_compile = False
         self.logits = 0, 0  # the positions and classes of the widest cross-entropy
@@ -35,7 +37,9 @@ class Observer:
         patch(undo, torch._C._nn, "cross_entropy_loss", noting_loss)
         patch(undo, frames, "_callback_from_stance", noting_compiler)
 
-    def _note_call(self, module: nn.Module, _: object) -> None:
+    def _note_call(self, module: nn.Module, arguments: tuple[object, ...]) -> None:
+        if arguments and type(first := arguments[0]) is torch.Tensor and not first.is_nested:
+            self.inputs[tuple(first.shape)] += first.numel()
         if id(module) in self.called:
             return
         self.called[id(module)] = module

@@ -239,6 +239,29 @@ def rows_of(batch):
     return torch.ones(batch, 64).double()
 
 
+def test_inputs_that_a_setting_sizes_get_a_plan_only_for_the_jobs_own_batch():
+    def with_noise(model, rows):
+        return model(rows).sum() + model(rows_of(512)).sum()
+
+    parts = {"make_model": small_model, "loss": with_noise}
+    with pytest.raises(memwatch.MemwatchError, match=r"keep 512 rows.* its peak was"):
+        memwatch.plan(make_step(**parts), rows_of(512), batch_size=2048)
+    option = memwatch.plan(make_step(**parts), rows_of(512), gpu="1GiB").options[0]
+    assert (option.fits, option.largest_batch) == (True, None)
+    assert_holds(option, lambda: rows_of(512), 0.03, **parts)
+
+
+def test_positions_that_are_as_many_as_the_batch_are_no_setting():
+    def with_positions(model, rows):
+        return model[1](rows + model[0](torch.arange(len(rows[0])))).sum()
+
+    def make_model():
+        return nn.ModuleList([nn.Embedding(32, 64), small_model()]).double()
+
+    step = make_step(make_model=make_model, loss=with_positions)
+    assert memwatch.plan(step, torch.ones(32, 32, 64).double(), gpu="1GiB").options[0].largest_batch
+
+
 def make_periodic_step(updates_every=1, penalises_every=None):
     model, calls = small_model(), itertools.count(1)
     optimizer = torch.optim.Adam(model.parameters())
