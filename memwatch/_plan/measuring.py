@@ -98,21 +98,16 @@ class Measurer:
         return Measurement(eager, eager, first, first.updates)
 
     def first_probe(self) -> Probe:
-        return Probe(self._small_shapes()[0], self._changes, measures_updates=True)
-
-    def _small_shapes(self) -> list[Shape]:
-        batch, length = self._least_batch, short_length(self._target, self._runner.job)
-        shapes = [Shape(batch, length)]
-        if batch > 1:
-            shapes.append(Shape(batch + 1, length))
-        if length:
-            shapes.append(Shape(batch, 2 * length))
-        return shapes
+        length = short_length(self._target, self._runner.job)
+        return Probe(Shape(self._least_batch, length), self._changes, measures_updates=True)
 
     def _record_small(self, first: Recording) -> list[Recording]:
-        recordings = [first]
-        for shape in self._small_shapes()[1:]:
-            if self._is_safe(Model.of(recordings), shape):
+        """A batch of 4 is tried before 3, since a job may need one that divides its queue."""
+        recordings, (batch, length) = [first], first.shape
+        wider = [Shape(2 * batch, length), Shape(batch + 1, length)] if batch > 1 else []
+        for choices in (wider, [Shape(batch, 2 * length)] if length else []):
+            rough = Model.of(recordings)
+            if shape := next((each for each in choices if self._is_safe(rough, each)), None):
                 recordings.append(self._record(shape))
         return recordings
 
