@@ -64,10 +64,18 @@ def differing_lines(one: Recording, other: Recording) -> Counter[str]:
 
 
 def unresized_share(small: Recording, large: Recording, own_batch: int) -> float:
-    """Of the modules' inputs at the job's own batch, those that had that batch in both steps."""
-    if own_batch == 1 or small.shape.batch == large.shape.batch == own_batch:
-        return 0
-    fixed = {shape: count for shape, count in large.inputs.items() if shape in small.inputs}
-    unresized = sum(count for shape, count in fixed.items() if shape[:1] == (own_batch,))
-    growing = (sum(large.inputs.values()) - sum(fixed.values())) * own_batch / large.shape.batch
-    return unresized / max(1, sum(fixed.values()) + growing)
+    """Of the modules' inputs at the job's own batch, those rows that it had in both steps.
+
+    They are inputs by themselves, or are joined to the batch's rows.
+    """
+    is_joined = any(shape[:1] == (own_batch + small.shape.batch,) for shape in small.inputs)
+    unresized = total = 0.0
+    for shape, count in large.inputs.items():
+        kept = 0.0
+        if is_joined and shape[:1] == (own_batch + large.shape.batch,):
+            unresized += (kept := count * own_batch / shape[0])
+        elif shape in small.inputs:
+            kept = count
+            unresized += count * (shape[:1] == (own_batch,))
+        total += kept + (count - kept) * own_batch / large.shape.batch
+    return unresized / max(1, total)

@@ -76,6 +76,8 @@ class Job:
     is_replicated: bool = False  # by DistributedDataParallel, which has buckets for the gradients
     has_bucket_views: bool = False
     notes: tuple[str, ...] = ()
+    guesses: tuple[str, ...] = ()  # about its batches, in words
+    joins_samples: bool = False  # into one row, so that a larger batch is a longer one
 
 
 class Site(NamedTuple):

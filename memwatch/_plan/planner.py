@@ -82,6 +82,11 @@ class _Planner:
         self._ranks = request.ranks or self._job.ranks
 
     def plan(self) -> Plan:
+        if self._job.joins_samples:
+            self._keep_to_its_own_batch(
+                "The job joins its samples into one row, so a larger batch is a longer one. Plan "
+                "it by its length."
+            )
         base = self._measure_as_it_is()
         changes = self._changes_that_apply(base)
         options = [self._option(()), *(self._option((change,)) for change in changes)]
@@ -103,7 +108,7 @@ class _Planner:
             length=self._target.length,
             options=tuple(options),
             growth=tuple(growth),
-            notes=(*self._notes, *self._job.notes),
+            notes=(*self._notes, *self._job.guesses, *self._job.notes),
             _job=self._job,
             _limit=self._limit,
             _ranks=self._ranks,
@@ -155,7 +160,12 @@ class _Planner:
             self._measurements[(), self._target] = error
             return None
         self._refuse_if_the_batch_decides_nothing(base)
-        self._keep_to_its_own_batch_if_a_setting_decides(base)
+        if self._has_inputs_from_a_setting(base):
+            self._keep_to_its_own_batch(
+                f"Some of the model's inputs keep {self._job.shape.batch:,} rows when the batch "
+                "has fewer or more, so the job seems to size them from a setting. Take their size "
+                "from the batch."
+            )
         self._measurements[(), self._target] = base
         kept_bytes = min(each.kept_bytes for each in repeats)
         if kept_bytes > max(1 << 20, self._job.weight_bytes // 1000):
@@ -191,19 +201,21 @@ class _Planner:
                 "them as tensors in tuples, lists or dicts, with the model's input first."
             )
 
-    def _keep_to_its_own_batch_if_a_setting_decides(self, base: Measurement) -> None:
-        """As with a GAN's noise. Such inputs seem fixed, yet would grow with the setting."""
-        batch = self._job.shape.batch
-        if unresized_share(base.first, base.eager.template, batch) <= MAX_DOUBT:
-            return
-        reason = (
-            f"Some of the model's inputs keep {batch:,} rows when the batch has fewer or more, so "
-            "the job seems to size them from a setting. Take their size from the batch."
-        )
-        if self._target.batch != batch:
+    def _has_inputs_from_a_setting(self, base: Measurement) -> bool:
+        """As a GAN's noise may be. They seem fixed, yet would grow with the setting."""
+        batch, small, large = self._job.shape.batch, base.first, base.eager.template
+        if batch == 1 or unresized_share(small, large, batch) <= MAX_DOUBT:
+            return False
+        if small.shape.batch == large.shape.batch:  # so nothing had a reason to differ
+            other = self._runner.run(Probe(small.shape._replace(batch=small.shape.batch + 1)))
+            large = other if isinstance(other, Recording) else large
+        return unresized_share(small, large, batch) > MAX_DOUBT
+
+    def _keep_to_its_own_batch(self, reason: str) -> None:
+        if self._target.batch != self._job.shape.batch:
             self._refuse(reason)
         self._can_vary_the_batch = False
-        self._notes.append(f"{reason} Until then, the largest batch is unknown.")
+        self._notes.append(f"{reason} The largest batch is unknown.")
 
     def _refuse(self, reason: str, samples: tuple[int, ...] = (0,)) -> NoReturn:
         """With the peak at the job's own size, which takes no extrapolation."""
@@ -223,7 +235,8 @@ class _Planner:
                 f"At its own batch of {job.shape.batch:,}, its peak was {format_size(max(peaks))} "
                 f"in {plural(len(peaks), 'step')}."
             )
-        raise CannotPlanError(f"{reason.rstrip('.')}. {known} {self._weights()}")
+        sentences = f"{reason.rstrip('.')}.", *job.guesses, known, self._weights()
+        raise CannotPlanError(" ".join(sentences))
 
     def _weights(self) -> str:
         return f"Its weights take {format_size(self._runner.job.weight_bytes)}."
@@ -232,6 +245,8 @@ class _Planner:
     def _describe(error: ProbeError) -> str:
         if not error.failure.is_out_of_memory:
             shape, reason = error.probe.shape, error.failure.reason.rstrip(".")
+            if changes := " + ".join(error.probe.changes):
+                return f"The job fails with {changes}, at {shape}: {reason}."
             return f"The job fails when its inputs are cut or stretched to {shape}: {reason}."
         advice = " Plan it for a batch of 1." if error.probe.shape.batch > 1 else ""
         return f"The job ran out of memory even at {error.probe.shape}.{advice}"

@@ -3,13 +3,15 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from memwatch._plan.messages import CannotPlanError, Shape
+from memwatch._probe.axes import Axes, Outline, find_axes
 
-_LEAST_LENGTH = 8  # a narrower tensor of integers is more likely to hold fields than tokens
+# Of two buckets that hold about as much, the longer counts as more, for its attention.
+_BUCKET_POWER = 0.03
 _MAX_DEPTH = 4  # of the containers in an attribute
 
 
@@ -58,56 +60,85 @@ def tensors_in(batch: Any) -> list[torch.Tensor]:
     return found
 
 
-class _Axes(NamedTuple):
-    batch: int | None
-    lengths: tuple[int, ...] = ()
-
-
 class Samples:
     """A few of a job's batches. The first is the largest, and stands for them all."""
 
-    def __init__(self, batches: Iterable[Any], sizes: Sequence[int], wants_length: bool) -> None:
+    def __init__(
+        self,
+        batches: Iterable[Any],
+        sizes: Sequence[int],
+        wants_length: bool,
+        is_bucketed: bool = False,
+    ) -> None:
         """`sizes` has each batch's count of samples, once that batch has been read, or is empty.
 
-        `wants_length` finds a length in floats too.
+        `wants_length` finds a length in floats too. If it `is_bucketed`, a sampler may put fewer
+        samples in a batch because they are long.
         """
         self._batches: list[Any] = []
-        shapes: list[list[torch.Size]] = []
-        largest: tuple[int, Any] = -1, None
-        size = None
-        for number, batch in enumerate(batches):
-            tensors = tensors_in(batch)
-            shapes.append([tensor.shape for tensor in tensors])
-            if (elements := sum(map(torch.numel, tensors))) > largest[0]:
-                largest = elements, batch
-                size = sizes[number] if number < len(sizes) else None
-            self._batches = [batch, *self._batches[:1], *self._batches[1:][-1:]]  # and the first
-        self.count = len(shapes)
-        tensors = tensors_in(largest[1])
+        outlines: list[Outline] = []
+        largest, counted = self._read(batches, sizes, is_bucketed, outlines)
+        self.count = len(outlines)
+        tensors = tensors_in(largest)
         if not any(tensor.dim() for tensor in tensors):
-            kind = type(largest[1]).__name__
+            kind = type(next(iter(self._batches), None)).__name__
             raise CannotPlanError(
                 f"The job's batch, a {kind}, has no tensor that could be resized."
             )
-        shapes = [each for each in shapes if [*map(len, each)] == [t.dim() for t in tensors]]
-        self.size = self._find_size(largest[1], size)
-        self.is_size_guessed = self.size != size
+        self.size = self._find_size(largest, counted)
         if not self.size:
             raise CannotPlanError("The job's batch is empty, so it cannot be resized.")
-        self._axes = self._find_axes(tensors, shapes, wants_length)
-        # Each tensor's longest, since an encoder's and a decoder's may be in different batches.
-        self._longest = [
-            max(each[number][axes.lengths[0]] for each in shapes) if axes.lengths else 0
+        self.joins_samples = self.size == 1 and counted not in (None, 1)
+        outlines = [o for o in outlines if [*map(len, o.shapes)] == [t.dim() for t in tensors]]
+        if self.size != counted:
+            outlines = [each._replace(size=None) for each in outlines]
+        self._axes = find_axes(tensors, self.size, outlines, wants_length)
+        own_rows = self._rows_in([tensor.shape for tensor in tensors])
+        alike = [o for o in outlines if not is_bucketed or self._rows_in(o.shapes) == own_rows]
+        lengths = [
+            [each.shapes[number][axes.lengths[0]] for each in alike] if axes.lengths else []
             for number, axes in enumerate(self._axes)
         ]
-        main = next((number for number, length in enumerate(self._longest) if length), None)
-        self.length = None if main is None else self._longest[main]
-        self.lengths = () if main is None else tuple(
-            each[main][self._axes[main].lengths[0]] for each in shapes
-        )  # fmt: skip
+        # Each tensor's longest, since an encoder's and a decoder's may be in different batches.
+        self._longest = [max(each, default=0) for each in lengths]
+        main = self._longest.index(max(self._longest))
+        self.length, self.lengths = self._longest[main] or None, tuple(lengths[main])
         self.shape = Shape(self.size, self.length)
-        others = (b for b in self._batches if b is not largest[1] and self._is_like(b, tensors))
-        self._batches = [largest[1], *others]
+        others = (b for b in self._batches if b is not largest and self._is_like(b, tensors))
+        self._batches = [largest, *others]
+        guessed = tensors[main].shape if self._axes[main].is_length_guessed else None
+        self.guesses = [*self._describe_guesses(counted, len(outlines) - len(alike), guessed)]
+
+    def _read(
+        self,
+        batches: Iterable[Any],
+        sizes: Sequence[int],
+        is_bucketed: bool,
+        outlines: list[Outline],
+    ) -> tuple[Any, int | None]:
+        """Adds to `outlines`, keeps a few batches, and gives the largest with its size."""
+        most, largest, counted = (-1, 0.0), None, None
+        for number, batch in enumerate(batches):
+            tensors, size = tensors_in(batch), sizes[number] if number < len(sizes) else None
+            outlines.append(Outline([tensor.shape for tensor in tensors], size))
+            elements = sum(map(torch.numel, tensors))
+            rows = size or next((len(t) for t in tensors if t.dim()), 0) or 1
+            rank = (0, elements / rows**_BUCKET_POWER) if is_bucketed else (size or 0, elements)
+            if tensors and rank > most:
+                most, largest, counted = rank, batch, size
+            self._batches = [batch, *self._batches[:1], *self._batches[1:][-1:]]  # and the first
+        return largest, counted
+
+    def _describe_guesses(
+        self, counted: int | None, other_sizes: int, sequences: torch.Size | None
+    ) -> Iterator[str]:
+        size = f"{self.size:,}"
+        if self.size != counted and not self.joins_samples:
+            yield f"The job's own batch is taken to be {size}, the size of its inputs' first axis."
+        if other_sizes > 2:  # more batches than a shortened one and an epoch's last
+            yield f"Its batches differ in size. The one of {size} holds most, and stands for all."
+        if sequences:
+            yield f"The length is taken to be the {self.length:,} in its input of {[*sequences]}."
 
     @staticmethod
     def _find_size(batch: Any, size: int | None) -> int:
@@ -121,34 +152,9 @@ class Samples:
             return max(shapes, key=torch.Size.numel)[0]  # the first may be the classes' weights
         return first[0]
 
-    def _find_axes(
-        self, tensors: list[torch.Tensor], shapes: list[list[torch.Size]], wants_length: bool
-    ) -> list[_Axes]:
-        found = []
-        for number, tensor in enumerate(tensors):
-            batch = self._batch_axis(tensor)
-            lengths: tuple[int, ...] = ()
-            if batch is not None and tensor.dim() in (2, 3):
-                others = [axis for axis in range(tensor.dim()) if axis != batch]
-                varying = [a for a in others if len({each[number][a] for each in shapes}) > 1]
-                is_whole = not tensor.is_floating_point()
-                is_sequence = tensor.dim() == 2 if is_whole else tensor.dim() == 3 and wants_length
-                if len(varying) == 1:
-                    lengths = (varying[0],)
-                elif is_sequence and not varying and tensor.shape[others[0]] >= _LEAST_LENGTH:
-                    lengths = (others[0],)
-            found.append(_Axes(batch, lengths))
-        known = {t.shape[a.lengths[0]] for t, a in zip(tensors, found, strict=True) if a.lengths}
-        return [
-            axes if axes.lengths or axes.batch is None else _alongside(tensor, axes.batch, known)
-            for tensor, axes in zip(tensors, found, strict=True)
-        ]
-
-    def _batch_axis(self, tensor: torch.Tensor) -> int | None:
-        """0 for most, which may have several rows for a sample. 1 for a sequence-first tensor."""
-        if tensor.dim() > 1 and tensor.shape[0] != self.size and tensor.shape[1] == self.size:
-            return 1
-        return 0 if tensor.dim() and len(tensor) and len(tensor) % self.size == 0 else None
+    def _rows_in(self, shapes: list[torch.Size]) -> int | None:
+        pairs = zip(shapes, self._axes, strict=True)
+        return next((shape[axes.batch] for shape, axes in pairs if axes.batch is not None), None)
 
     def _is_like(self, batch: Any, model: list[torch.Tensor]) -> bool:
         """Whether it differs in nothing but its values, its lengths and where it is padded."""
@@ -174,7 +180,7 @@ class Samples:
 
         def resize(tensor: torch.Tensor) -> torch.Tensor:
             number = places[id(tensor)]
-            axes = _Axes(None) if id(tensor) in per_sample else self._axes[number]
+            axes = Axes(None) if id(tensor) in per_sample else self._axes[number]
             made = _take_rows(tensor.detach(), axes.batch, rows, self.size)
             for axis in axes.lengths if shape.length and self.length else ():
                 share = self._longest[number] / (self.length or 1)
@@ -220,19 +226,9 @@ def _values_in(batch: Any) -> Iterator[Any]:
         yield from _values_in(value)
 
 
-def _alongside(tensor: torch.Tensor, batch: int, lengths: set[int]) -> _Axes:
-    """For a tensor that may go with a sequence: its embeddings, its weights or a square mask."""
-    shape = tensor.shape
-    if tensor.dim() in (3, 4) and shape[-1] == shape[-2] and shape[-1] in lengths:
-        is_mask = tensor.dim() == 3 or shape[1] == 1
-        return _Axes(batch, (tensor.dim() - 2, tensor.dim() - 1) if is_mask else ())
-    is_sequence = tensor.dim() in (2, 3) and shape[1 - batch] in lengths
-    return _Axes(batch, (1 - batch,) if is_sequence else ())
-
-
-def _has_padding(tensor: torch.Tensor, axes: _Axes) -> bool:
+def _has_padding(tensor: torch.Tensor, axes: Axes) -> bool:
     """Whether it is a mask with both ones and zeros."""
-    if axes != (0, (1,)) or tensor.dim() != 2 or not tensor.numel():
+    if (axes.batch, axes.lengths) != (0, (1,)) or tensor.dim() != 2 or not tensor.numel():
         return False
     return bool(((tensor == 0) | (tensor == 1)).all() and tensor.any() and not tensor.all())
 

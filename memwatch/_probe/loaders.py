@@ -1,13 +1,16 @@
 """Stands between a job and its DataLoaders."""
 
+import itertools
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from memwatch._probe.axes import is_ambiguous
 from memwatch._probe.batches import Samples, tensors_in
 
 # How long to read a data set, in search of its longest batch.
@@ -15,8 +18,17 @@ _SECONDS_IF_ALIKE, _SECONDS_IF_VARIED = 1, 5
 _LEAST_BATCHES = 3
 
 _real_iter, _real_next_index = DataLoader.__iter__, _BaseDataLoaderIter._next_index
-# How many samples each of an iterator's batches has. A sampler of the job's own may not say.
-_sizes: "weakref.WeakKeyDictionary[Any, list[int]]" = weakref.WeakKeyDictionary()
+
+
+@dataclass
+class _Draws:
+    """What an iterator's sampler has given it. A sampler of the job's own has no batch_size."""
+
+    sizes: list[int] = field(default_factory=list)
+    shortened: int | None = None  # the number of a batch that is to have a sample fewer
+
+
+_draws: "weakref.WeakKeyDictionary[Any, _Draws]" = weakref.WeakKeyDictionary()
 
 
 class Source:
@@ -25,19 +37,39 @@ class Source:
     def __init__(self, loader: "DataLoader[Any]", wants_length: bool) -> None:
         self.loader, self.was_read_whole = loader, False
         self._rest = _real_iter(loader)
-        self.samples = Samples(self._read(), _sizes.setdefault(self._rest, []), wants_length)
+        self._draws = _draws.setdefault(self._rest, _Draws())
+        is_bucketed = loader.batch_size is None
+        self.samples = Samples(self._read(), self._draws.sizes, wants_length, is_bucketed)
         self._count = self.samples.count
 
     def _read(self) -> Iterator[Any]:
-        shapes, start = set(), None
-        for count, batch in enumerate(self._rest, 1):
+        shapes, start, draws = set(), None, self._draws
+        for number, batch in enumerate(self._batches()):
             yield batch
             start = start or time.monotonic()  # once the workers have started
-            shapes.add(tuple(tensor.shape for tensor in tensors_in(batch)))
+            own = tuple(tensor.shape for tensor in tensors_in(batch))
+            size = draws.sizes[number] if number < len(draws.sizes) else 1
+            if draws.shortened is None and size > 1 and any(is_ambiguous(s, size) for s in own):
+                draws.shortened = len(draws.sizes)
+            if number != draws.shortened:
+                shapes.add(own)
             seconds = _SECONDS_IF_VARIED if len(shapes) > 1 else _SECONDS_IF_ALIKE
-            if count >= _LEAST_BATCHES and time.monotonic() - start > seconds:
+            is_enough = number >= max(_LEAST_BATCHES - 1, draws.shortened or 0)
+            if is_enough and time.monotonic() - start > seconds:
                 return
         self.was_read_whole = True
+
+    def _batches(self) -> Iterator[Any]:
+        """None for a shortened batch that the job's collate function refuses."""
+        for number in itertools.count():
+            try:
+                yield next(self._rest)
+            except StopIteration:
+                return
+            except Exception:
+                if number != self._draws.shortened:
+                    raise
+                yield None
 
     def has_batch(self, number: int) -> bool:
         """Whether an epoch has so many."""
@@ -69,9 +101,12 @@ class Feed(Iterator[Any]):
 
 
 def _noting_size(iterator: Any) -> Any:
-    indices = _real_next_index(iterator)  # type: ignore[no-untyped-call]
-    if isinstance(indices, list) or (iterator._auto_collation and isinstance(indices, Sized)):
-        _sizes.setdefault(iterator, []).append(len(indices))
+    indices: Any = _real_next_index(iterator)  # type: ignore[no-untyped-call]
+    if isinstance(indices, list) or (iterator._auto_collation and isinstance(indices, Collection)):
+        draws = _draws.setdefault(iterator, _Draws())
+        if len(draws.sizes) == draws.shortened and len(indices) > 1:
+            indices = [*indices][:-1]
+        draws.sizes.append(len(indices))
     return indices
 
 

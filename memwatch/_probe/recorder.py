@@ -1,9 +1,11 @@
 """Turns a job's steps into recordings. Its caller says where each step begins and ends."""
 
+import os
 import warnings
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import replace
+from traceback import walk_tb
 from typing import Any
 
 import torch
@@ -15,6 +17,7 @@ from torch.optim.optimizer import (
 )
 
 from memwatch._backends.spaces import find_space
+from memwatch._holders.roots import is_library_file
 from memwatch._plan.messages import (
     PLAIN_LOOP,
     CannotPlanError,
@@ -128,6 +131,8 @@ class Recorder:
             is_replicated=bool(replicas),
             has_bucket_views=any(each.gradient_as_bucket_view for each in replicas),
             notes=tuple(self._notes),
+            guesses=tuple(samples.guesses),
+            joins_samples=samples.joins_samples,
         )
 
     def updates_of_each(self) -> float:
@@ -364,4 +369,11 @@ class Recorder:
 def failure_of(error: BaseException) -> Failure:
     first_line = str(error).strip().partition("\n")[0][:300]
     is_oom = isinstance(error, torch.OutOfMemoryError) or "out of memory" in first_line
-    return Failure(f"{type(error).__name__}: {first_line}", is_oom or "ALLOC_FAILED" in first_line)
+    reason = f"{type(error).__name__}: {first_line}".rstrip(": .")
+    places = [
+        f"{os.path.basename(frame.f_code.co_filename)}:{line}"
+        for frame, line in walk_tb(error.__traceback__)
+        if not is_library_file(frame.f_code.co_filename)
+    ]
+    where = f" (at {places[-1]})" if places else ""
+    return Failure(reason + where, is_oom or "ALLOC_FAILED" in first_line)

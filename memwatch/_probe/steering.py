@@ -124,17 +124,10 @@ class Steering:
     def _describe(self) -> Job:
         main = self._main()
         job = self._recorder.describe(main.samples, main.was_read_whole, self._trainers.library)
-        notes = [*job.notes]
-        if main.samples.is_size_guessed:
-            notes.append(
-                f"The job's own batch is taken to be {main.samples.size:,}, the size of its "
-                "inputs' first axis, since its DataLoader does not say."
-            )
         if self._has_evaluated or self._trainers.would_evaluate:
-            notes.append(
-                "The job also evaluates, and these figures are for its training steps only."
-            )
-        return replace(job, notes=tuple(notes))
+            note = "The job also evaluates, and these figures are for its training steps only."
+            return replace(job, notes=(*job.notes, note))
+        return job
 
     def _find_training_data(self) -> None:
         """The last loader to be drawn from before a backward pass, and any that are still open."""

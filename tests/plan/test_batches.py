@@ -6,9 +6,12 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 from transformers.tokenization_utils_base import BatchEncoding
 
 from memwatch._plan.messages import Shape
+from memwatch._probe import loaders
 from memwatch._probe.batches import Samples, tensors_in
 from tests.plan.jobs import pad
 
@@ -77,7 +80,7 @@ def test_containers_in_attributes_are_resized():
 @pytest.mark.parametrize("classes", [3, 4])
 def test_a_first_tensor_that_is_not_batched_does_not_give_the_size(classes):
     samples = Samples([[torch.ones(classes), torch.ones(64, 16)]], [], False)
-    assert samples.is_size_guessed
+    assert "taken to be 64" in samples.guesses[0]
     assert shapes_in(samples.make(Shape(128))) == [(classes,), (128, 16)]
 
 
@@ -98,3 +101,65 @@ def test_vectors_have_a_length_if_it_varies_or_is_asked_for():
     assert Samples([fixed], [4], False).length is None
     assert Samples([fixed], [4], True).length == 80
     assert Samples([fixed, other], [4, 4], False).make(Shape(2, 16)).shape == (2, 80, 16)
+
+
+@pytest.mark.parametrize("sizes", [[64, 32, 8, 64], []], ids=["a sampler's", "whole batches"])
+def test_buckets_are_planned_for_a_shape_that_the_job_makes(sizes):
+    batches = [whole(64, 16), whole(32, 32), whole(8, 128), whole(64, 16)]
+    samples = Samples(batches, sizes, False, is_bucketed=True)
+    assert samples.shape == (8, 128)
+    assert "The one of 8 holds most" in samples.guesses[-1]
+
+
+def test_a_short_last_batch_gives_its_length_and_not_its_size():
+    assert Samples([whole(32, 20), whole(30, 90)], [32, 30], False).shape == (32, 90)
+
+
+def test_the_length_is_the_longest_sequences_in_whatever_order():
+    batch = {"prompt": whole(4, 16), "chosen": whole(4, 64)}
+    assert shapes_in(Samples([batch], [4], True).make(Shape(4, 256))) == [(4, 64), (4, 256)]
+
+
+@pytest.mark.parametrize(
+    ("batches", "expected", "is_guessed"),
+    [
+        ([torch.ones(4, 1, 80, 30), torch.ones(4, 1, 80, 50)], (2, 1, 80, 16), False),
+        ([torch.ones(4, 8000)], (2, 16), True),
+        ([whole(4, 5, 64)], (2, 5, 16), True),
+    ],
+    ids=["spectrograms", "waveforms", "choices"],
+)
+def test_other_inputs_have_a_length_too(batches, expected, is_guessed):
+    samples = Samples(batches, [4] * len(batches), True)
+    assert samples.make(Shape(2, 16)).shape == expected
+    assert bool(samples.guesses) == is_guessed
+
+
+def test_samples_that_are_joined_into_one_row_are_known():
+    samples = Samples([whole(1, 238)], [4], False)
+    assert (samples.joins_samples, samples.shape) == (True, (1, 238))
+
+
+def only_full_batches(rows):
+    return torch.stack(rows).view(16, 16)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(
+    ("collate", "expected"),
+    [(pad_sequence, (8, 2)), (torch.stack, (2, 8)), (only_full_batches, (2, 8))],
+)
+def test_a_shorter_batch_tells_the_axes_of_a_square_one_apart(
+    monkeypatch, collate, expected, workers
+):
+    monkeypatch.setattr(_BaseDataLoaderIter, "_next_index", loaders._noting_size)
+    loader = DataLoader([*whole(16 * 6, 16)], 16, collate_fn=collate, num_workers=workers)
+    source = loaders.Source(loader, wants_length=False)
+    assert source.samples.shape == (16, 16)
+    assert source.samples.make(Shape(2, 8)).shape == expected
+    assert (source.has_batch(6), source.has_batch(7)) == (True, False)
+
+
+def test_a_streams_short_last_batch_does_not_turn_a_square_one_round():
+    samples = Samples([torch.ones(32, 32), torch.ones(20, 32)], [32, 32], False)
+    assert samples.make(Shape(2)).shape == (2, 32)

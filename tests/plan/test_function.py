@@ -227,7 +227,10 @@ def test_a_step_that_needs_its_own_length_or_batch():
     assert plan.length is None
     assert "Its length is taken as fixed" in plan.notes[0]
     step = make_step(make_model=flat, loss=lambda model, x: model(x).view(8).sum())
-    with pytest.raises(memwatch.MemwatchError, match=r"cut to batch 2: RuntimeError.*its peak was"):
+    with pytest.raises(
+        memwatch.MemwatchError,
+        match=r"cut to batch 2: RuntimeError.*\(at test_function.py:\d+\).*its peak was",
+    ):
         memwatch.plan(step, tokens(8, 20))
 
 
@@ -249,6 +252,28 @@ def test_inputs_that_a_setting_sizes_get_a_plan_only_for_the_jobs_own_batch():
     option = memwatch.plan(make_step(**parts), rows_of(512), gpu="1GiB").options[0]
     assert (option.fits, option.largest_batch) == (True, None)
     assert_holds(option, lambda: rows_of(512), 0.03, **parts)
+
+
+def test_so_do_rows_that_a_setting_adds_to_the_batch():
+    step = make_step(make_model=small_model, loss=lambda m, x: m(torch.cat([x, rows_of(64)])).sum())
+    with pytest.raises(memwatch.MemwatchError, match="keep 64 rows"):
+        memwatch.plan(step, rows_of(64), batch_size=256)
+
+
+def test_one_samples_rows_that_are_as_many_as_the_batch_are_no_setting():
+    parts = {"make_model": small_model, "loss": lambda model, x: model(x.flatten(0, 1)).sum()}
+    plan = memwatch.plan(make_step(**parts), torch.ones(4, 4, 64).double(), batch_size=1)
+    assert_holds(plan.options[0], lambda: torch.ones(1, 4, 64).double(), 0.03, **parts)
+
+
+def test_a_job_whose_batch_must_divide_its_queue_is_planned():
+    def with_queue(model, rows):
+        assert 1024 % len(rows) == 0
+        return model(rows).sum()
+
+    parts = {"make_model": small_model, "loss": with_queue}
+    option = memwatch.plan(make_step(**parts), rows_of(64), batch_size=256).options[0]
+    assert_holds(option, lambda: rows_of(256), 0.03, **parts)
 
 
 def test_positions_that_are_as_many_as_the_batch_are_no_setting():
