@@ -66,9 +66,11 @@ def differing_lines(one: Recording, other: Recording) -> Counter[str]:
 def unresized_share(small: Recording, large: Recording, own_batch: int) -> float:
     """Of the modules' inputs at the job's own batch, those rows that it had in both steps.
 
-    They are inputs by themselves, or are joined to the batch's rows.
+    They are inputs by themselves, or are joined to the batch's rows. Learned ones, such as
+    prototypes, follow no setting.
     """
     is_joined = any(shape[:1] == (own_batch + small.shape.batch,) for shape in small.inputs)
+    is_given = any(shape[:1] == (own_batch,) for shape in small.given_shapes & large.given_shapes)
     unresized = total = 0.0
     for shape, count in large.inputs.items():
         kept = 0.0
@@ -76,6 +78,6 @@ def unresized_share(small: Recording, large: Recording, own_batch: int) -> float
             unresized += (kept := count * own_batch / shape[0])
         elif shape in small.inputs:
             kept = count
-            unresized += count * (shape[:1] == (own_batch,))
+            unresized += count * (is_given and shape[:1] == (own_batch,))
         total += kept + (count - kept) * own_batch / large.shape.batch
     return unresized / max(1, total)

@@ -136,6 +136,7 @@ class Recording:
     loss: Loss | None = None
     # The elements of all modules' first arguments, by their shapes. Not for compiled code.
     inputs: dict[tuple[int, ...], int] = field(default_factory=dict)
+    given_shapes: set[tuple[int, ...]] = field(default_factory=set)  # of those with no gradient
 
 
 class Failure(NamedTuple):

@@ -164,7 +164,7 @@ class _Planner:
             self._keep_to_its_own_batch(
                 f"Some of the model's inputs keep {self._job.shape.batch:,} rows when the batch "
                 "has fewer or more, so the job seems to size them from a setting. Take their size "
-                "from the batch."
+                "from the batch, or if that number is chance, give the job another batch size."
             )
         self._measurements[(), self._target] = base
         kept_bytes = min(each.kept_bytes for each in repeats)
@@ -207,9 +207,10 @@ class _Planner:
         if batch == 1 or unresized_share(small, large, batch) <= MAX_DOUBT:
             return False
         if small.shape.batch == large.shape.batch:  # so nothing had a reason to differ
-            other = self._runner.run(Probe(small.shape._replace(batch=small.shape.batch + 1)))
-            large = other if isinstance(other, Recording) else large
-        return unresized_share(small, large, batch) > MAX_DOUBT
+            other_batch = 1 if small.shape.batch > 1 else 2  # a larger one might not fit
+            other = self._runner.run(Probe(small.shape._replace(batch=other_batch)))
+            return isinstance(other, Recording) and unresized_share(small, other, batch) > MAX_DOUBT
+        return True
 
     def _keep_to_its_own_batch(self, reason: str) -> None:
         if self._target.batch != self._job.shape.batch:

@@ -20,6 +20,16 @@ class Outline(NamedTuple):
     shapes: list[torch.Size]
     size: int | None  # its count of samples, if the DataLoader says
 
+    @property
+    def elements(self) -> int:
+        return sum(shape.numel() for shape in self.shapes)
+
+    @property
+    def rows(self) -> int:
+        """0 if it has no tensor to resize."""
+        first = next((shape[0] for shape in self.shapes if shape), None)
+        return 0 if first is None else self.size or first
+
 
 def find_axes(
     tensors: list[torch.Tensor], size: int, outlines: Sequence[Outline], wants_length: bool

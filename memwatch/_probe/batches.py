@@ -10,8 +10,6 @@ import torch
 from memwatch._plan.messages import CannotPlanError, Shape
 from memwatch._probe.axes import Axes, Outline, find_axes
 
-# Of two buckets that hold about as much, the longer counts as more, for its attention.
-_BUCKET_POWER = 0.03
 _MAX_DEPTH = 4  # of the containers in an attribute
 
 
@@ -63,22 +61,16 @@ def tensors_in(batch: Any) -> list[torch.Tensor]:
 class Samples:
     """A few of a job's batches. The first is the largest, and stands for them all."""
 
-    def __init__(
-        self,
-        batches: Iterable[Any],
-        sizes: Sequence[int],
-        wants_length: bool,
-        is_bucketed: bool = False,
-    ) -> None:
+    def __init__(self, batches: Iterable[Any], sizes: Sequence[int], wants_length: bool) -> None:
         """`sizes` has each batch's count of samples, once that batch has been read, or is empty.
 
-        `wants_length` finds a length in floats too. If it `is_bucketed`, a sampler may put fewer
-        samples in a batch because they are long.
+        `wants_length` finds a length in floats too.
         """
         self._batches: list[Any] = []
         outlines: list[Outline] = []
-        largest, counted = self._read(batches, sizes, is_bucketed, outlines)
-        self.count = len(outlines)
+        largest, own = self._read(batches, sizes, outlines)
+        self.count, counted = len(outlines), own.size
+        self._is_bucketed = _are_buckets(outlines)
         tensors = tensors_in(largest)
         if not any(tensor.dim() for tensor in tensors):
             kind = type(next(iter(self._batches), None)).__name__
@@ -90,11 +82,10 @@ class Samples:
             raise CannotPlanError("The job's batch is empty, so it cannot be resized.")
         self.joins_samples = self.size == 1 and counted not in (None, 1)
         outlines = [o for o in outlines if [*map(len, o.shapes)] == [t.dim() for t in tensors]]
+        alike = [each for each in outlines if each.rows == own.rows or not self._is_bucketed]
         if self.size != counted:
             outlines = [each._replace(size=None) for each in outlines]
         self._axes = find_axes(tensors, self.size, outlines, wants_length)
-        own_rows = self._rows_in([tensor.shape for tensor in tensors])
-        alike = [o for o in outlines if not is_bucketed or self._rows_in(o.shapes) == own_rows]
         lengths = [
             [each.shapes[number][axes.lengths[0]] for each in alike] if axes.lengths else []
             for number, axes in enumerate(self._axes)
@@ -107,35 +98,27 @@ class Samples:
         others = (b for b in self._batches if b is not largest and self._is_like(b, tensors))
         self._batches = [largest, *others]
         guessed = tensors[main].shape if self._axes[main].is_length_guessed else None
-        self.guesses = [*self._describe_guesses(counted, len(outlines) - len(alike), guessed)]
+        self.guesses = [*self._describe_guesses(counted, guessed)]
 
     def _read(
-        self,
-        batches: Iterable[Any],
-        sizes: Sequence[int],
-        is_bucketed: bool,
-        outlines: list[Outline],
-    ) -> tuple[Any, int | None]:
-        """Adds to `outlines`, keeps a few batches, and gives the largest with its size."""
-        most, largest, counted = (-1, 0.0), None, None
+        self, batches: Iterable[Any], sizes: Sequence[int], outlines: list[Outline]
+    ) -> tuple[Any, Outline]:
+        """Adds to `outlines`, keeps a few batches, and gives the largest."""
+        fullest = heaviest = None, Outline([], None)
         for number, batch in enumerate(batches):
-            tensors, size = tensors_in(batch), sizes[number] if number < len(sizes) else None
-            outlines.append(Outline([tensor.shape for tensor in tensors], size))
-            elements = sum(map(torch.numel, tensors))
-            rows = size or next((len(t) for t in tensors if t.dim()), 0) or 1
-            rank = (0, elements / rows**_BUCKET_POWER) if is_bucketed else (size or 0, elements)
-            if tensors and rank > most:
-                most, largest, counted = rank, batch, size
+            shapes = [tensor.shape for tensor in tensors_in(batch)]
+            outlines.append(Outline(shapes, sizes[number] if number < len(sizes) else None))
+            read = batch, outlines[-1]
+            fullest = max(fullest, read, key=lambda each: (each[1].rows, each[1].elements))
+            heaviest = max(heaviest, read, key=lambda each: _weight_of_bucket(each[1]))
             self._batches = [batch, *self._batches[:1], *self._batches[1:][-1:]]  # and the first
-        return largest, counted
+        return heaviest if _are_buckets(outlines) else fullest
 
-    def _describe_guesses(
-        self, counted: int | None, other_sizes: int, sequences: torch.Size | None
-    ) -> Iterator[str]:
+    def _describe_guesses(self, counted: int | None, sequences: torch.Size | None) -> Iterator[str]:
         size = f"{self.size:,}"
         if self.size != counted and not self.joins_samples:
             yield f"The job's own batch is taken to be {size}, the size of its inputs' first axis."
-        if other_sizes > 2:  # more batches than a shortened one and an epoch's last
+        if self._is_bucketed:
             yield f"Its batches differ in size. The one of {size} holds most, and stands for all."
         if sequences:
             yield f"The length is taken to be the {self.length:,} in its input of {[*sequences]}."
@@ -151,10 +134,6 @@ class Samples:
         if len(first) == 1 and not any(first[0] in shape[:2] for shape in others):
             return max(shapes, key=torch.Size.numel)[0]  # the first may be the classes' weights
         return first[0]
-
-    def _rows_in(self, shapes: list[torch.Size]) -> int | None:
-        pairs = zip(shapes, self._axes, strict=True)
-        return next((shape[axes.batch] for shape, axes in pairs if axes.batch is not None), None)
 
     def _is_like(self, batch: Any, model: list[torch.Tensor]) -> bool:
         """Whether it differs in nothing but its values, its lengths and where it is padded."""
@@ -216,6 +195,17 @@ class Samples:
             return value if torch.is_tensor(value) else type(value)(value[row] for row in rows)
 
         return map_leaves(batch, choose, self._is_list_of_samples)
+
+
+def _are_buckets(outlines: list[Outline]) -> bool:
+    """Whether sizes differ by more than an epoch's last batch and a shortened one would."""
+    most = max((each.rows for each in outlines), default=0)
+    return any(0 < each.rows < most - 1 for each in outlines[:-1])
+
+
+def _weight_of_bucket(outline: Outline) -> float:
+    """Of two that hold about as much, the longer counts as more, for its attention."""
+    return float(outline.elements / max(1, outline.rows) ** 0.03)
 
 
 def _values_in(batch: Any) -> Iterator[Any]:

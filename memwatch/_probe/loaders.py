@@ -38,8 +38,7 @@ class Source:
         self.loader, self.was_read_whole = loader, False
         self._rest = _real_iter(loader)
         self._draws = _draws.setdefault(self._rest, _Draws())
-        is_bucketed = loader.batch_size is None
-        self.samples = Samples(self._read(), self._draws.sizes, wants_length, is_bucketed)
+        self.samples = Samples(self._read(), self._draws.sizes, wants_length)
         self._count = self.samples.count
 
     def _read(self) -> Iterator[Any]:

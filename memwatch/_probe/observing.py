@@ -16,6 +16,7 @@ class Observer:
         self._device_type = device.type
         self.called: dict[int, nn.Module] = {}
         self.inputs: Counter[tuple[int, ...]] = Counter()  # as in Recording
+        self.given_shapes: set[tuple[int, ...]] = set()
         self.autocast = ""
         self.would_compile = False
         self.logits = 0, 0  # the positions and classes of the widest cross-entropy
@@ -40,6 +41,8 @@ class Observer:
     def _note_call(self, module: nn.Module, arguments: tuple[object, ...]) -> None:
         if arguments and type(first := arguments[0]) is torch.Tensor and not first.is_nested:
             self.inputs[tuple(first.shape)] += first.numel()
+            if not first.requires_grad:
+                self.given_shapes.add(tuple(first.shape))
         if id(module) in self.called:
             return
         self.called[id(module)] = module

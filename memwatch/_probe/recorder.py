@@ -226,7 +226,7 @@ class Recorder:
         )
         if observer := self._observer:
             recording.autocast, recording.would_compile = observer.autocast, observer.would_compile
-            recording.inputs = dict(observer.inputs)
+            recording.inputs, recording.given_shapes = dict(observer.inputs), observer.given_shapes
             positions, classes = observer.logits
             heads = [
                 t.nbytes for t in tensors if t.requires_grad and t.dim() == 2 and classes in t.shape

@@ -106,7 +106,7 @@ def test_vectors_have_a_length_if_it_varies_or_is_asked_for():
 @pytest.mark.parametrize("sizes", [[64, 32, 8, 64], []], ids=["a sampler's", "whole batches"])
 def test_buckets_are_planned_for_a_shape_that_the_job_makes(sizes):
     batches = [whole(64, 16), whole(32, 32), whole(8, 128), whole(64, 16)]
-    samples = Samples(batches, sizes, False, is_bucketed=True)
+    samples = Samples(batches, sizes, False)
     assert samples.shape == (8, 128)
     assert "The one of 8 holds most" in samples.guesses[-1]
 
@@ -163,3 +163,14 @@ def test_a_shorter_batch_tells_the_axes_of_a_square_one_apart(
 def test_a_streams_short_last_batch_does_not_turn_a_square_one_round():
     samples = Samples([torch.ones(32, 32), torch.ones(20, 32)], [32, 32], False)
     assert samples.make(Shape(2)).shape == (2, 32)
+
+
+def test_a_shortened_batch_does_not_stand_for_the_others():
+    samples = Samples([whole(16, 16), whole(15, 40), whole(16, 30)], [16, 15, 16], False)
+    assert (samples.shape, samples.guesses) == ((16, 40), [])
+
+
+def test_a_detectors_boxes_are_not_taken_for_samples():
+    batches = [([torch.ones(3, 9, 9)] * 2, [torch.ones(n, 4)] * 2) for n in (2, 8, 4, 6, 10)]
+    samples = Samples(batches, [2] * 5, False)
+    assert (samples.size, samples.guesses) == (2, [])

@@ -276,6 +276,27 @@ def test_a_job_whose_batch_must_divide_its_queue_is_planned():
     assert_holds(option, lambda: rows_of(256), 0.03, **parts)
 
 
+def test_learned_prototypes_that_are_as_many_as_the_batch_are_no_setting():
+    def with_prototypes(model, rows):
+        return (model(rows) @ model(model[0].weight[:64] * 2).T).sum()
+
+    parts = {"make_model": small_model, "loss": with_prototypes}
+    option = memwatch.plan(make_step(**parts), rows_of(64), batch_size=256).options[0]
+    assert_holds(option, lambda: rows_of(256), 0.03, **parts)
+
+
+def test_a_batch_of_2_that_has_no_room_to_grow_is_not_put_down_to_a_setting(monkeypatch):
+    monkeypatch.setattr(measuring.Measurer, "_is_safe", lambda _, __, shape: shape.batch <= 2)
+
+    def tight(model, rows):
+        if len(rows) > 2:
+            raise torch.OutOfMemoryError
+        return model(rows).sum()
+
+    plan = memwatch.plan(make_step(make_model=small_model, loss=tight), rows_of(2), gpu="1GiB")
+    assert not [note for note in plan.notes if "setting" in note]
+
+
 def test_positions_that_are_as_many_as_the_batch_are_no_setting():
     def with_positions(model, rows):
         return model[1](rows + model[0](torch.arange(len(rows[0])))).sum()
