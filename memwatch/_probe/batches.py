@@ -73,7 +73,7 @@ class Samples:
         self._is_bucketed = _are_buckets(outlines)
         tensors = tensors_in(largest)
         if not any(tensor.dim() for tensor in tensors):
-            kind = type(next(iter(self._batches), None)).__name__
+            kind = type(largest).__name__
             raise CannotPlanError(
                 f"The job's batch, a {kind}, has no tensor that could be resized."
             )
@@ -109,6 +109,8 @@ class Samples:
             shapes = [tensor.shape for tensor in tensors_in(batch)]
             outlines.append(Outline(shapes, sizes[number] if number < len(sizes) else None))
             read = batch, outlines[-1]
+            if number == 0:
+                fullest = heaviest = read
             fullest = max(fullest, read, key=lambda each: (each[1].rows, each[1].elements))
             heaviest = max(heaviest, read, key=lambda each: _weight_of_bucket(each[1]))
             self._batches = [batch, *self._batches[:1], *self._batches[1:][-1:]]  # and the first
