@@ -75,9 +75,11 @@ def unresized_share(small: Recording, large: Recording, own_batch: int) -> float
     for shape, count in large.inputs.items():
         kept = 0.0
         if is_joined and shape[:1] == (own_batch + large.shape.batch,):
-            unresized += (kept := count * own_batch / shape[0])
+            kept = count * own_batch / shape[0]
+            unresized += kept
         elif shape in small.inputs:
             kept = count
-            unresized += count * (is_given and shape[:1] == (own_batch,))
+            if is_given and shape[:1] == (own_batch,):
+                unresized += kept
         total += kept + (count - kept) * own_batch / large.shape.batch
     return unresized / max(1, total)

@@ -67,10 +67,10 @@ class Samples:
         `wants_length` finds a length in floats too.
         """
         self._batches: list[Any] = []
-        outlines: list[Outline] = []
-        largest, own = self._read(batches, sizes, outlines)
-        self.count, counted = len(outlines), own.size
+        outlines, fullest, heaviest = self._read(batches, sizes)
         self._is_bucketed = _are_buckets(outlines)
+        largest, own = heaviest if self._is_bucketed else fullest
+        self.count, counted = len(outlines), own.size
         tensors = tensors_in(largest)
         if not any(tensor.dim() for tensor in tensors):
             kind = type(largest).__name__
@@ -101,9 +101,10 @@ class Samples:
         self.guesses = [*self._describe_guesses(counted, guessed)]
 
     def _read(
-        self, batches: Iterable[Any], sizes: Sequence[int], outlines: list[Outline]
-    ) -> tuple[Any, Outline]:
-        """Adds to `outlines`, keeps a few batches, and gives the largest."""
+        self, batches: Iterable[Any], sizes: Sequence[int]
+    ) -> tuple[list[Outline], tuple[Any, Outline], tuple[Any, Outline]]:
+        """Keeps a few batches. Gives all outlines, the fullest batch and the heaviest bucket."""
+        outlines: list[Outline] = []
         fullest = heaviest = None, Outline([], None)
         for number, batch in enumerate(batches):
             shapes = [tensor.shape for tensor in tensors_in(batch)]
@@ -114,7 +115,7 @@ class Samples:
             fullest = max(fullest, read, key=lambda each: (each[1].rows, each[1].elements))
             heaviest = max(heaviest, read, key=lambda each: _weight_of_bucket(each[1]))
             self._batches = [batch, *self._batches[:1], *self._batches[1:][-1:]]  # and the first
-        return heaviest if _are_buckets(outlines) else fullest
+        return outlines, fullest, heaviest
 
     def _describe_guesses(self, counted: int | None, sequences: torch.Size | None) -> Iterator[str]:
         size = f"{self.size:,}"

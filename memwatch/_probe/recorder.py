@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import replace
-from traceback import walk_tb
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ from torch.optim.optimizer import (
 )
 
 from memwatch._backends.spaces import find_space
-from memwatch._holders.roots import is_library_file
+from memwatch._holders.roots import frames_of, is_library_file
 from memwatch._plan.messages import (
     PLAIN_LOOP,
     CannotPlanError,
@@ -372,7 +371,7 @@ def failure_of(error: BaseException) -> Failure:
     reason = f"{type(error).__name__}: {first_line}".rstrip(": .")
     places = [
         f"{os.path.basename(frame.f_code.co_filename)}:{line}"
-        for frame, line in walk_tb(error.__traceback__)
+        for frame, line in frames_of(error.__traceback__)
         if not is_library_file(frame.f_code.co_filename)
     ]
     where = f" (at {places[-1]})" if places else ""
