@@ -212,6 +212,16 @@ def time_major(batch=6):
         optimizer.step(), optimizer.zero_grad()
 
 
+def joined(batch=4):
+    """Its samples of 40 tokens become one row, as under a flattening collator."""
+    model = decoder()
+    optimizer = torch.optim.Adam(model.parameters())
+    rows = torch.randint(VOCABULARY, (3 * batch, 40)).unbind()
+    for tokens in DataLoader(rows, batch, collate_fn=lambda rows: torch.cat(rows)[None]):
+        loss_of(model, tokens).backward()
+        optimizer.step(), optimizer.zero_grad()
+
+
 def skipping():
     model = nn.Linear(8, 1)
     optimizer = torch.optim.Adam(model.parameters())

@@ -113,6 +113,13 @@ def test_a_samplers_own_batches_give_the_size_though_it_is_not_the_first_axis(py
     assert "is taken to be" not in done.stderr
 
 
+def test_a_job_that_joins_its_samples_is_planned_by_its_length(python):
+    error = run_plan(python, "joined", options=["--batch", 16], status=1).stderr
+    assert "Plan it by its length." in error
+    done = run_plan(python, "joined", options=["--json", "--length", 16 * 40])
+    assert is_near(options_of(done)[""], real_peak(python, "joined", "batch=16"))
+
+
 def test_a_job_that_skips_batches_of_other_sizes_is_told_so(python):
     assert "seems to skip batches" in run_plan(python, "skipping", status=1).stderr
 
