@@ -48,7 +48,7 @@ if __name__ == "__main__":
         memwatch.enable()
         for workload in options.only:
             step = getattr(steps, workload)("cuda")
-            for _ in range(50):  # past the blocks that are all exact
+            for _ in range(60):  # past the blocks that are all exact
                 step()
             times = measure(step, options.seconds)
             print(f"{workload}: {duration(median(times['off']))}, {len(times['off'])} turns each")

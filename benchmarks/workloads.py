@@ -53,9 +53,9 @@ def _mean(step: steps.Step, calls: int) -> Timer:
         peers.end_step()
 
     def run() -> float:
-        _batch(whole_step, 1)
         is_slow = DEVICE == "cpu" or peers.peer() == "memtracker"
-        return _batch(whole_step, 1 if is_slow else calls)
+        # From one line, as in a job's loop, or the first step would warm other sites' caches.
+        return [_batch(whole_step, count) for count in (1, 1 if is_slow else calls)][-1]
 
     return run
 

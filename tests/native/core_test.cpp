@@ -112,10 +112,7 @@ static SiteId site_of_kind(sites::Kind kind) {
   return sites::intern(site);
 }
 
-void end_step() {
-  ++finished_steps;
-  ledger.end_step(false);
-}
+void end_step() { finish_step(finished_steps + 1, /*was_counted=*/false); }
 
 static StepPoint highest_point(const StepCurve& curve) {
   return *std::max_element(curve.points.begin(), curve.points.end(),
@@ -196,6 +193,90 @@ static void unlike_steps_are_followed_only_until_none_has_been_higher_for_a_whil
   assert(peak_after_steps(30, 1010) == 1010);
   assert(peak_after_steps(40, 1020) == 1010);
   assert(peak_after_steps(40, 2000) == 2000);
+}
+
+// Ledger 0 is read only now and then, and ledger 1 enters each report as it comes.
+static void a_backlog_changes_nothing_that_a_reader_sees() {
+  std::vector<SiteId> all;
+  for (int site = 0; site < 12; ++site) all.push_back(site_of_kind(sites::Kind(site % 6)));
+  const auto on_both = [](auto action) {
+    action(ledger_of(0)), action(ledger_of(1));
+    ledger_of(1).enter_backlog();
+  };
+  const auto seen_in = [](Ledger& own) {
+    Figures figures;
+    Details details;
+    const Tick tick = own.end_tick(figures, details);
+    std::vector<int64_t> seen{figures.allocated_bytes, figures.peak_allocated_bytes,
+                              figures.allocations, tick.extremes.floor_allocated,
+                              tick.extremes.peak.allocated};
+    for (const auto view : {Composition::kNow, Composition::kSnapshotPeak, Composition::kHighs}) {
+      for (const SiteUsage& usage : own.read_sites(view).sites) {
+        seen.insert(seen.end(), {usage.site, usage.total(), usage.count, usage.earlier_bytes});
+        for (const High& high : usage.highs) seen.insert(seen.end(), {high.step, high.bytes});
+      }
+    }
+    for (const StepPoint& point : own.read_curve().points) seen.push_back(point.total_bytes);
+    return seen;
+  };
+  on_both([](Ledger& own) { own.set_cached_reserved(1 << 30); });
+  std::mt19937 random(0);
+  std::map<uintptr_t, std::pair<int64_t, bool>> live;
+  int64_t total = 0, charged = 0;
+  for (int i = 0; i < 100'000; ++i) {
+    const uintptr_t address = 512 * (1 + random() % (100 + i / 300));
+    if (const auto block = live.extract(address)) {
+      const auto [size, is_charged] = block.mapped();
+      total -= size, charged -= is_charged * size;
+      on_both([&](Ledger& own) { own.report(total, {}, at(address)); });
+    } else {
+      const int64_t size = 1 + random() % 1000;
+      const Charge charge = random() % 5 ? Charge{all[random() % all.size()]} : Charge{};
+      live[address] = {size, bool(charge)};
+      total += size, charged += bool(charge) * size;
+      on_both([&](Ledger& own) { assert(own.report(total, charge, nullptr) == size); });
+      if (charge) on_both([&](Ledger& own) { own.list_packed(at(address), size, charge); });
+    }
+    if (random() % 3000 == 0) finish_step(finished_steps + 1, /*was_counted=*/false);
+    if (random() % 9000 == 0) on_both([](Ledger& own) { own.restart_window(kSnapshotWindow); });
+    if (random() % 700 != 0) continue;
+    assert(seen_in(ledger_of(0)) == seen_in(ledger_of(1)));
+    int64_t sum = 0;
+    for (const SiteUsage& usage : ledger.read_sites(Composition::kNow).sites) sum += usage.bytes;
+    assert(sum == charged && ledger.read(kLifetimeWindow).allocated_bytes == total);
+  }
+}
+
+static void a_new_peak_has_its_own_time_and_not_its_readers() {
+  const auto now_ns = [] { return ledger.read_sites(Composition::kNow).unix_ns; };
+  ledger.report(100, {}, nullptr);
+  ledger.report(0, {}, nullptr);
+  const int64_t before = now_ns();
+  ledger.report(101, {}, nullptr);
+  const int64_t after = ledger_of(1).read_sites(Composition::kNow).unix_ns;
+  usleep(30'000);
+  const int64_t time = ledger.read_sites(Composition::kSnapshotPeak).unix_ns;
+  assert(before <= time && time <= after);
+}
+
+static void a_timeline_sees_each_report_at_once() {
+  static int64_t shown = 0;
+  ledger.set_cached_reserved(1000);
+  ledger.report(900, {}, nullptr);
+  follow_levels([](int, const Amounts& amounts, int64_t) { shown = amounts.allocated; });
+  for (const int64_t total : {100, 300, 0}) {
+    ledger.report(total, {}, nullptr);
+    assert(shown == total);
+  }
+}
+
+static void any_rare_flag_is_on_until_the_last_goes_off() {
+  static RareFlag first, second;
+  assert(!RareFlag::any());
+  first = true, second = true, first = false;
+  assert(RareFlag::any() && second && !first);
+  second = false;
+  assert(!RareFlag::any());
 }
 
 static void a_job_with_no_steps_is_followed_only_for_a_while() {
@@ -299,6 +380,10 @@ int main(int, char** arguments) {
       CASE(a_kind_that_comes_out_late_holds_for_the_blocks_whole_life),
       CASE(like_steps_are_not_followed_until_the_level_is_well_above_them),
       CASE(unlike_steps_are_followed_only_until_none_has_been_higher_for_a_while),
+      CASE(a_backlog_changes_nothing_that_a_reader_sees),
+      CASE(a_new_peak_has_its_own_time_and_not_its_readers),
+      CASE(a_timeline_sees_each_report_at_once),
+      CASE(any_rare_flag_is_on_until_the_last_goes_off),
       CASE(a_job_with_no_steps_is_followed_only_for_a_while),
       CASE(estimates_are_made_to_add_up_to_the_total),
       CASE(an_observer_sees_each_free_once),

@@ -12,7 +12,7 @@ namespace memwatch::api {
 namespace {
 
 void start_tracking() {
-  for_each_backend([](const Backend& backend) { backend.identify_blocks(/*are_observed=*/true); });
+  for_each_backend([](const Backend& backend) { backend.identify_blocks(); });
   for (int space = host_spaces::kTensors; space < kMaxDevices; ++space) {
     ledger_of(space).set_observer(std::make_unique<PeakTracker>());
   }

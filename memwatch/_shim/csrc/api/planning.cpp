@@ -13,7 +13,7 @@ void start_block_trace(int space) {
   if (is_observed) {
     throw std::runtime_error("A plan cannot be made inside a memory test or another plan.");
   }
-  backend_of(space).identify_blocks(/*are_observed=*/true);
+  backend_of(space).identify_blocks();
   ledger_of(space).set_observer(std::make_unique<BlockTrace>());
   is_observed = true;
 }

@@ -57,7 +57,7 @@ void set_landmarks(PythonObject* call, PythonObject* inner_call, PythonObject* b
 void start_profiling(ProfileMode mode, bool shows_modules) {
   profile_mode = mode;
   profile::shows_modules = shows_modules;
-  for_each_backend([](const Backend& backend) { backend.identify_blocks(/*are_observed=*/false); });
+  for_each_backend([](const Backend& backend) { backend.identify_blocks(); });
   for_each_ledger([](Ledger& ledger) {
     if (ledger.is_used()) profile::began_late = true;
   });
@@ -99,11 +99,6 @@ void settle_activations_of_dead_graphs(const std::vector<const c10::TensorImpl*>
     if (node != nullptr) first_dead_node = std::max(first_dead_node, node->sequence_nr() + 1);
   }
   site_finder::settle_activations(first_dead_node);
-}
-
-void end_step(int64_t finished, bool was_counted) {
-  finished_steps = finished;
-  for_each_used_ledger([&](Ledger& ledger) { ledger.end_step(was_counted); });
 }
 
 // A snapshot's figures, and at the same instant the bytes of each module and phase.
@@ -173,7 +168,7 @@ MEMWATCH_EXPORT(note_wrapper, note_wrapper, Gil::kHeld);
 MEMWATCH_EXPORT(note_state, note_state, Gil::kHeld);
 MEMWATCH_EXPORT(settle_activations, settle_activations, Gil::kHeld);
 MEMWATCH_EXPORT(settle_activations_of_dead_graphs, settle_activations_of_dead_graphs, Gil::kHeld);
-MEMWATCH_EXPORT(end_step, end_step, Gil::kHeld);
+MEMWATCH_EXPORT(end_step, finish_step, Gil::kHeld);
 MEMWATCH_EXPORT(read_modules, read_modules, Gil::kHeld);
 MEMWATCH_EXPORT(module_of, module_of, Gil::kHeld);
 MEMWATCH_EXPORT(read_profile, read_profile, Gil::kReleased);

@@ -16,7 +16,7 @@ constexpr size_t kMaxTitleBytes = 100;  // as in timeline/perfetto.cpp
 constexpr size_t kMaxMarkBytes = 2000;
 
 void start_nvtx() {
-  hooks.levels_changed.set(show_levels);
+  follow_levels(show_levels);
   nvtx::start();
 }
 
@@ -72,7 +72,7 @@ void mark(const Text& text) {
 void start_timeline(uint64_t seed, const std::string& path, const Text& title, int64_t max_bytes,
                     int gpu_depth) {
   device_clock.load()->set_depth(gpu_depth);
-  hooks.levels_changed.set(show_levels);
+  follow_levels(show_levels);
   timeline::start(path.c_str(), title.cut_to(kMaxTitleBytes).c_str(), max_bytes, seed);
 }
 

@@ -53,7 +53,7 @@ class Reader {
   template <class Visit>
   void walk(void* thread_state, Visit visit) const {
     uintptr_t frame = word(reinterpret_cast<uintptr_t>(thread_state) + at_.top);
-    if (likely(at_.top_within >= 0 && frame != 0)) frame = word(frame + at_.top_within);
+    if (likely(at_.top_within >= 0) && likely(frame != 0)) frame = word(frame + at_.top_within);
     // Python 3.10 has an index of 32 bits where later versions have an address.
     const uintptr_t instruction_mask = at_.bytecode < 0 ? UINT32_MAX : UINTPTR_MAX;
     for (; frame != 0; frame = word(frame + at_.previous)) {

@@ -107,10 +107,9 @@ constexpr int kFreeSlot = 52;                                        // Py_tp_de
 constexpr int kPropertiesSlot = 73;                                  // Py_tp_getset
 constexpr int kRawDomain = 0, kMemoryDomain = 1, kObjectDomain = 2;  // PyMemAllocatorDomain
 
-inline bool is_finalizing() noexcept {
-  const auto ask = Py_IsFinalizing ? Py_IsFinalizing : _Py_IsFinalizing;
-  return ask && ask();
-}
+inline const auto ask_if_finalizing = Py_IsFinalizing ? Py_IsFinalizing : _Py_IsFinalizing;
+
+inline bool is_finalizing() noexcept { return ask_if_finalizing && ask_if_finalizing(); }
 
 // Not PyGILState_Check(), which always says yes once the process has made a subinterpreter.
 inline bool holds_the_gil() noexcept {

@@ -56,7 +56,7 @@ struct Backend {
   // True if the job has put in an allocator of its own, so that the ledgers see nothing.
   virtual bool is_displaced() const noexcept { return false; }
   // From now on, each report to a ledger must say which block it is about.
-  virtual void identify_blocks(bool /*are_observed*/) const {}
+  virtual void identify_blocks() const {}
   // Marks the blocks that torch keeps for its libraries, which belong to no line or test.
   virtual void note_workspaces() const {}
 

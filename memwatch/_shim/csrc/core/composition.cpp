@@ -49,7 +49,7 @@ void Composition::allocate(Charge charge, int64_t bytes, int64_t allocations,
     scaling_bytes_ += weight;
     steps_.note_level(level, scaling_bytes_);
   }
-  if (unlikely(entry->now.total() > entry->highest_bytes)) note_high(charge.site, before);
+  if (unlikely(entry->now.total() > entry->highest_bytes)) note_high(charge, before);
 }
 
 void Composition::free(Charge charge, int64_t bytes) noexcept {
@@ -95,7 +95,8 @@ void Composition::update_scaling(SiteId site) noexcept {
 }
 
 // A job whose steps are alike never comes here after its first step.
-[[gnu::noinline]] void Composition::note_high(SiteId site, const Held& before) noexcept try {
+[[gnu::noinline]] void Composition::note_high(Charge charge, const Held& before) noexcept try {
+  const SiteId site = charge.site;
   Entry& entry = entries_[site];
   Past& past = pasts_[site];
   if (2 * entry.now.total() < past.latest.bytes) {  // after an OOM
@@ -106,7 +107,7 @@ void Composition::update_scaling(SiteId site) noexcept {
   if (entry.highest_bytes == past.latest.bytes) return;
   const High high{entry.now.last_birth, finished_steps + 1, entry.highest_bytes};
   const High last = std::exchange(past.latest, high);
-  const bool is_the_same_thread = std::exchange(past.rose_on, pthread_self()) == pthread_self();
+  const bool is_the_same_thread = std::exchange(past.rose_on, charge.thread) == charge.thread;
   if (last.bytes == 0) return update_scaling(site);
 
   // One operator may make a few blocks in a row. Otherwise an earlier call's block is still there.
@@ -206,7 +207,6 @@ Moment Composition::now(int64_t allocated_bytes, int64_t allocations) const noex
   entries_.reserve(room);
   pasts_.resize(site + 1);
   entries_.resize(site + 1);
-  first_entry_ = reinterpret_cast<uintptr_t>(entries_.data());
   return true;
 } catch (const std::bad_alloc&) {
   return false;

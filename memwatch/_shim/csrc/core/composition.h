@@ -5,9 +5,6 @@
 // epoch, and until then what it holds now is what it held at the peak.
 #pragma once
 
-#include <pthread.h>
-
-#include <atomic>
 #include <vector>
 
 #include "base/branches.h"
@@ -49,10 +46,8 @@ class Composition {
  public:
   enum View { kNow, kSnapshotPeak, kLifetimePeak, kEverAllocated, kHighs };
 
-  // The one call that needs no lock. Memory that has been freed meanwhile may be prefetched too.
   void prefetch(SiteId site) const noexcept {
-    const uintptr_t first = first_entry_.load(std::memory_order_relaxed);
-    __builtin_prefetch(reinterpret_cast<void*>(first + site * sizeof(Entry)), 1);
+    if (site < entries_.size()) __builtin_prefetch(&entries_[site], 1);
   }
 
   // `level` is the allocated bytes with the new block.
@@ -67,6 +62,7 @@ class Composition {
     if (unlikely(is_tracing_)) trace_level(allocated_bytes, allocations);
     if (unlikely(allocated_bytes > peak_.total_bytes)) set_peak(allocated_bytes, allocations);
   }
+  int64_t snapshot_peak_bytes() const noexcept { return peak_.total_bytes; }
   void restart_snapshot_peak(int64_t allocated_bytes, int64_t allocations) noexcept;
   // A leak that has filled the memory may be cleared and start again, below its old high. So each
   // site that has fallen far by its next allocation forgets its highs.
@@ -111,13 +107,13 @@ class Composition {
   struct Past {
     Held at_peak;
     High latest;
-    pthread_t rose_on = 0;    // the thread
+    uint32_t rose_on = 0;     // the thread
     std::vector<High> highs;  // the earlier ones, each at least a sixteenth above the one before
   };
 
   Entry* entry_to_change(SiteId site) noexcept;
   bool make_room(SiteId site) noexcept;
-  void note_high(SiteId site, const Held& before) noexcept;
+  void note_high(Charge charge, const Held& before) noexcept;
   void set_peak(int64_t allocated_bytes, int64_t allocations) noexcept;
   Moment now(int64_t allocated_bytes, int64_t allocations) const noexcept;
 
@@ -131,7 +127,6 @@ class Composition {
   void add_by_kind(BytesByKind& kinds, const Entry& entry, int sign) const noexcept;
 
   std::vector<Entry> entries_;
-  std::atomic<uintptr_t> first_entry_{0};
   uint32_t epoch_ = 1;
   SiteId latest_ = kNoSite;
   bool is_tracing_ = false;

@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "base/rare_flag.h"
 #include "core/hooks.h"
 #include "core/labels.h"
 
@@ -45,7 +46,7 @@ struct Batch {
   int64_t dropped = 0;
 };
 
-inline std::atomic<bool> is_on{false};
+inline RareFlag is_on;
 
 int64_t now_ns() noexcept;
 

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "core/hooks.h"
-
 namespace memwatch {
 namespace {
 
@@ -14,6 +12,17 @@ Ledger* const ledgers = new Ledger[kMaxHostSpaces + kMaxDevices];
 }  // namespace
 
 Ledger& ledger_of(int space) noexcept { return ledgers[kMaxHostSpaces + space]; }
+
+void finish_step(int64_t finished, bool was_counted) noexcept {
+  for_each_used_ledger([](Ledger& ledger) { ledger.enter_backlog(); });  // while it is that step
+  finished_steps = finished;
+  for_each_used_ledger([&](Ledger& ledger) { ledger.end_step(was_counted); });
+}
+
+void follow_levels(decltype(Hooks::levels_changed)::Function listener) noexcept {
+  hooks.levels_changed.set(listener);
+  for_each_ledger([](Ledger& ledger) { ledger.enter_backlog(); });  // after which none keeps any
+}
 
 void Extremes::widen_to(const Extremes& other) noexcept {
   peak.allocated = std::max(peak.allocated, other.peak.allocated);
@@ -26,7 +35,7 @@ const ForkHandler Ledger::fork_handler(
     [](bool) { for_each_ledger([](Ledger& ledger) { ledger.lock_.unlock(); }); });
 
 int64_t Ledger::set_cached_allocated(int64_t bytes, Subject subject, Charge charge) noexcept {
-  std::lock_guard guard(lock_);
+  const Guard guard(*this);
   const int64_t change = bytes - std::exchange(cached_.allocated, bytes);
   allocated_reported_ = true;
   if (unlikely(subject == Subject::kCountedEarlier)) return change;
@@ -36,8 +45,57 @@ int64_t Ledger::set_cached_allocated(int64_t bytes, Subject subject, Charge char
   return change;
 }
 
-int64_t Ledger::set_cached_reserved(int64_t bytes) noexcept {
+int64_t Ledger::report(int64_t bytes, Charge charge, const void* freed) noexcept {
   std::lock_guard guard(lock_);
+  const int64_t change = bytes - std::exchange(cached_.allocated, bytes);
+  backlog_.add(change, freed, charge, /*is_listing=*/false);
+  if (unlikely(backlog_.is_full() | (bytes > highest_total_to_wait_))) enter_reports();
+  return change;
+}
+
+[[gnu::noinline, gnu::flatten]] void Ledger::enter_reports() noexcept {
+  for (const Report& report : backlog_) {
+    blocks_.packed.prefetch(report.address);
+    composition_.prefetch(report.site);
+  }
+  for (const Report& report : backlog_) enter(report);
+  backlog_.clear();
+  allocated_reported_ = true;
+  decide_what_may_wait();
+}
+
+void Ledger::enter(const Report& report) noexcept {
+  Charge charge = report.charge();
+  if (report.is_listing) {
+    charge.birth = allocations_;
+    if (likely(add_packed(report.address, report.bytes, charge))) return;
+    if (!blocks_.has(report.address))
+      add_to_table(report.address, {report.bytes, report.bytes, charge});
+    return;
+  }
+  if (report.bytes < 0) {
+    charge = {};
+    if (unlikely(observer_ != nullptr)) {
+      const auto block = take_from_table(report.address);
+      if (block) charge = block->charge;
+      if (!block) tell_of_free({-report.bytes});
+    } else if (PackedBlock* const block = blocks_.packed.find(report.address)) {
+      charge = block->charge();
+      blocks_.packed.erase(block);
+    }
+  }
+  change_levels(report.bytes, 0, charge);
+}
+
+// A new peak is given the time, and an observer or a timeline must see each change as it happens.
+void Ledger::decide_what_may_wait() noexcept {
+  const int64_t room_below_peak = composition_.snapshot_peak_bytes() - now_.allocated;
+  const bool is_watched = observer_ || hooks.levels_changed;
+  highest_total_to_wait_ = is_watched ? -1 : cached_.allocated + room_below_peak;
+}
+
+int64_t Ledger::set_cached_reserved(int64_t bytes) noexcept {
+  const Guard guard(*this);
   const int64_t change = bytes - std::exchange(cached_.reserved, bytes);
   reserved_reported_ = true;
   change_levels(0, change);
@@ -45,7 +103,7 @@ int64_t Ledger::set_cached_reserved(int64_t bytes) noexcept {
 }
 
 void Ledger::begin_at(const Levels& now, int64_t torchs_peak_allocated) noexcept {
-  std::lock_guard guard(lock_);
+  const Guard guard(*this);
   if (!allocated_reported_) now_.allocated = cached_.allocated = now.allocated;
   if (!reserved_reported_) now_.reserved = cached_.reserved = now.reserved;
   find(kTorchWindow)->extremes.peak.allocated = torchs_peak_allocated;
@@ -54,28 +112,28 @@ void Ledger::begin_at(const Levels& now, int64_t torchs_peak_allocated) noexcept
 }
 
 void Ledger::count_free_early(const Block& block) noexcept {
-  std::lock_guard guard(lock_);
+  const Guard guard(*this);
   allocated_in_pools_ -= block.size;
   change_levels(-block.size, 0, block.charge);
 }
 
 void Ledger::refund(const Block& block) noexcept {
-  std::lock_guard guard(lock_);
+  const Guard guard(*this);
   if (block.charge) composition_.free(block.charge, block.size);
 }
 
 void Ledger::charge_late(const void* address, Charge charge) {
-  std::lock_guard guard(lock_);
+  const Guard guard(*this);
   Block* const block = blocks_.find(address);
   if (block != nullptr && charge && !block->charge) {
-    block->charge = {charge.site, charge.is_sampled, allocations_};
+    block->charge = {charge.site, charge.is_sampled, charge.thread, allocations_};
     composition_.allocate(charge, block->size, allocations_, now_.allocated);
   }
   note_what_is_listed();
 }
 
 void Ledger::move_to_site(const void* address, SiteId site) {
-  std::lock_guard guard(lock_);
+  const Guard guard(*this);
   const Block block = blocks_.copy_of(address);
   if (!block.charge) return;
   composition_.move(block.charge, block.size, site);
@@ -86,63 +144,43 @@ void Ledger::move_to_site(const void* address, SiteId site) {
   }
 }
 
-bool Ledger::prepare_free(const void* address) noexcept {
-  blocks_.packed.prefetch(address);
-  if (likely(!lists_any_whole_.load(std::memory_order_relaxed))) return true;
-  std::lock_guard guard(lock_);
-  return !blocks_.has_whole(address);
-}
-
-void Ledger::report_free(int64_t cached_bytes, const void* address) noexcept {
-  std::lock_guard guard(lock_);
-  const int64_t change = cached_bytes - std::exchange(cached_.allocated, cached_bytes);
-  allocated_reported_ = true;
-  if (unlikely(change >= 0 || observer_)) return report_unusual_free(change, address);
-  // prepare_free() has found that the block is not kept whole.
-  Charge charge;
-  if (PackedBlock* const block = blocks_.packed.find(address); likely(block != nullptr)) {
-    charge = block->charge();
-    blocks_.packed.erase(block);
-  }
-  change_levels(change, 0, charge);
-}
-
-[[gnu::noinline]] void Ledger::report_unusual_free(int64_t change, const void* address) noexcept {
-  const auto block = change < 0 ? take_from_table(address) : std::nullopt;
-  if (!block && change < 0 && observer_) tell_of_free({-change});
-  change_levels(change, 0, block ? block->charge : Charge{});
-}
-
 Block Ledger::block_at(const void* address) noexcept {
-  std::lock_guard guard(lock_);
+  const Guard guard(*this);
   return blocks_.copy_of(address);
 }
 
 bool Ledger::lists(const void* address) noexcept {
   if (!lists_any_.load(std::memory_order_relaxed)) return false;
-  std::lock_guard guard(lock_);
+  const Guard guard(*this);
   return blocks_.has(address);
 }
 
-bool Ledger::list(const void* address, const Block& block) noexcept {
+// No block in the backlog is kept whole.
+[[gnu::noinline]] bool Ledger::keeps_whole(const void* address) noexcept {
   std::lock_guard guard(lock_);
+  return blocks_.has_whole(address);
+}
+
+bool Ledger::list(const void* address, const Block& block) noexcept {
+  const Guard guard(*this);
   return !blocks_.has(address) && add_to_table(address, block);
 }
 
-bool Ledger::list_packed(const void* address, int64_t size, Charge charge) noexcept {
+void Ledger::list_packed(const void* address, int64_t size, Charge charge) noexcept {
   std::lock_guard guard(lock_);
-  charge.birth = allocations_;
-  return add_packed(address, size, charge);
+  backlog_.add(size, address, charge, /*is_listing=*/true);
+  lists_any_.store(true, std::memory_order_relaxed);
+  if (unlikely(backlog_.is_full())) enter_reports();
 }
 
 std::optional<Block> Ledger::unlist(const void* address) noexcept {
-  std::lock_guard guard(lock_);
+  const Guard guard(*this);
   return take_from_table(address);
 }
 
 [[gnu::noinline]] void Ledger::allocate_direct(const void* address, int64_t bytes, Charge charge,
                                                bool was_reserved) noexcept {
-  std::lock_guard guard(lock_);
+  const Guard guard(*this);
   // The last block at this address may have gone through a deleter fetched before counting began.
   if (const auto stale = take_from_table(address)) {
     change_levels(-stale->size, was_reserved ? 0 : -stale->size, stale->charge);
@@ -154,7 +192,7 @@ std::optional<Block> Ledger::unlist(const void* address) noexcept {
 }
 
 bool Ledger::allocate_within_reserved(const void* address, int64_t bytes, Charge charge) noexcept {
-  std::lock_guard guard(lock_);
+  const Guard guard(*this);
   if (unlikely(now_.allocated + bytes > now_.reserved || hooks.levels_changed)) return false;
   charge.birth = allocations_ + 1;
   if (unlikely(!add_packed(address, bytes, charge))) return false;
@@ -163,7 +201,7 @@ bool Ledger::allocate_within_reserved(const void* address, int64_t bytes, Charge
 }
 
 bool Ledger::free_direct(const void* address, bool stays_reserved) noexcept {
-  std::lock_guard guard(lock_);
+  const Guard guard(*this);
   PackedBlock* const packed = blocks_.packed.find(address);
   if (unlikely(packed == nullptr || observer_)) return free_unusual_block(address, stays_reserved);
   const int64_t bytes = packed->size;
@@ -181,12 +219,12 @@ bool Ledger::free_direct(const void* address, bool stays_reserved) noexcept {
 }
 
 void Ledger::unreserve(int64_t bytes) noexcept {
-  std::lock_guard guard(lock_);
+  const Guard guard(*this);
   change_levels(0, -bytes);
 }
 
 void Ledger::add_pool(Owner owner, int64_t bytes, int64_t released_bytes) noexcept {
-  std::lock_guard guard(lock_);
+  const Guard guard(*this);
   if (owner == Owner::kGraph) {
     graph_pool_bytes_ += bytes;
     graph_pool_released_bytes_ += released_bytes;
@@ -197,43 +235,43 @@ void Ledger::add_pool(Owner owner, int64_t bytes, int64_t released_bytes) noexce
 }
 
 void Ledger::add_pool_request(Owner owner, int64_t bytes) noexcept {
-  std::lock_guard guard(lock_);
+  const Guard guard(*this);
   if (owner == Owner::kGraph) graph_pool_requested_bytes_ += bytes;
   if (owner == Owner::kUser) user_pool_requested_bytes_ += bytes;
 }
 
 void Ledger::count_oom() noexcept {
-  std::lock_guard guard(lock_);
+  const Guard guard(*this);
   ++ooms_;
   composition_.note_oom();
 }
 
 void Ledger::count_retries(int64_t count) noexcept {
-  std::lock_guard guard(lock_);
+  const Guard guard(*this);
   retries_ += count;
 }
 
 void Ledger::set_sampled(int64_t inactive_split_bytes, int64_t limit_bytes) noexcept {
-  std::lock_guard guard(lock_);
+  const Guard guard(*this);
   inactive_split_bytes_ = inactive_split_bytes;
   limit_bytes_ = limit_bytes;
 }
 
 Figures Ledger::read(WindowId id) noexcept {
-  std::lock_guard guard(lock_);
+  const Guard guard(*this);
   settle();
   return figures_of(find(id));
 }
 
 Figures Ledger::read(WindowId id, Moment& sites) {
-  std::lock_guard guard(lock_);
+  const Guard guard(*this);
   settle();
   sites = composition_.read(Composition::kNow, now_.allocated, allocations_);
   return figures_of(find(id));
 }
 
 WindowId Ledger::open_window(Figures& at_start) {
-  std::lock_guard guard(lock_);
+  const Guard guard(*this);
   settle();
   windows_.push_back({++last_id_, Extremes::at(now_)});
   at_start = figures_of(windows_.end() - 1);
@@ -241,7 +279,7 @@ WindowId Ledger::open_window(Figures& at_start) {
 }
 
 Figures Ledger::close_window(WindowId id) noexcept {
-  std::lock_guard guard(lock_);
+  const Guard guard(*this);
   settle();
   const auto window = find(id);
   const Figures figures = figures_of(window);
@@ -250,7 +288,7 @@ Figures Ledger::close_window(WindowId id) noexcept {
 }
 
 void Ledger::restart_window(WindowId id) noexcept {
-  std::lock_guard guard(lock_);
+  const Guard guard(*this);
   settle();
   if (const auto window = find(id); window != windows_.end()) window->extremes = running_;
   if (id == kSnapshotWindow && is_used()) {
@@ -259,22 +297,22 @@ void Ledger::restart_window(WindowId id) noexcept {
 }
 
 Moment Ledger::read_sites(Composition::View view) {
-  std::lock_guard guard(lock_);
+  const Guard guard(*this);
   return composition_.read(view, now_.allocated, allocations_);
 }
 
 StepCurve Ledger::read_curve() {
-  std::lock_guard guard(lock_);
+  const Guard guard(*this);
   return composition_.read_curve();
 }
 
 void Ledger::end_step(bool was_counted) noexcept {
-  std::lock_guard guard(lock_);
+  const Guard guard(*this);
   composition_.end_step(now_.allocated, allocations_, was_counted);
 }
 
 Tick Ledger::end_tick(Figures& figures, Details& details) {
-  std::lock_guard guard(lock_);
+  const Guard guard(*this);
   settle();
   figures = figures_of(find(kLifetimeWindow));
   fill_details(details);
@@ -284,7 +322,7 @@ Tick Ledger::end_tick(Figures& figures, Details& details) {
 }
 
 void Ledger::read_all(Figures& figures, Details& details, Floors::Table& floors) noexcept {
-  std::lock_guard guard(lock_);
+  const Guard guard(*this);
   settle();
   figures = figures_of(find(kLifetimeWindow));
   fill_details(details);
@@ -292,7 +330,7 @@ void Ledger::read_all(Figures& figures, Details& details, Floors::Table& floors)
 }
 
 void Ledger::set_observer(std::unique_ptr<BlockObserver> observer) noexcept {
-  std::lock_guard guard(lock_);
+  const Guard guard(*this);
   observer_.swap(observer);
 }
 
@@ -346,7 +384,7 @@ std::optional<Block> Ledger::take_from_table(const void* address) noexcept {
 }
 
 void Ledger::announce_if_used() noexcept {
-  std::lock_guard guard(lock_);
+  const Guard guard(*this);
   if (is_used()) announce();
 }
 

@@ -9,10 +9,13 @@
 
 #include "base/fork.h"
 #include "base/locks.h"
+#include "base/rare_flag.h"
 #include "core/backend.h"
+#include "core/backlog.h"
 #include "core/blocks.h"
 #include "core/composition.h"
 #include "core/floors.h"
+#include "core/hooks.h"
 #include "figures.h"  // generated from memwatch/_record/statistics.py
 
 namespace memwatch {
@@ -70,11 +73,16 @@ inline Subject subject_of(const std::optional<Block>& block) noexcept {
 
 // An allocation updates one set of running extremes, however many windows are open. Every read
 // hands them on to all the windows and starts them afresh.
+//
+// The ordinary reports wait in a backlog. Every other call enters that first, so none can tell.
 class alignas(64) Ledger {
  public:
   // The totals of torch's caching allocator, as it reports them. Each returns the change.
   int64_t set_cached_allocated(int64_t bytes, Subject subject, Charge charge = {}) noexcept;
   int64_t set_cached_reserved(int64_t bytes) noexcept;
+  // The quick way to give the allocated total, for a block that is in no pool and is not kept
+  // whole. `freed` is then taken from the table, if it is there.
+  int64_t report(int64_t bytes, Charge charge, const void* freed) noexcept;
   // Gives the totals that stood before the first report, unless a report has overtaken them.
   void begin_at(const Levels& now, int64_t torchs_peak_allocated) noexcept;
   // For a block of a pool that the job has freed, and of which torch will hear later.
@@ -84,19 +92,16 @@ class alignas(64) Ledger {
   void charge_late(const void* address, Charge charge);
   // For a block whose purpose has come out since it was allocated.
   void move_to_site(const void* address, SiteId site);
-  // The quick way to free a block, for one that is not kept whole: prepare_free() says whether it
-  // is such a one, and the report of its free then takes it from the table, if it is there.
-  bool prepare_free(const void* address) noexcept;
-  void report_free(int64_t cached_bytes, const void* address) noexcept;
-  void prepare_charge(Charge charge) const noexcept { composition_.prefetch(charge.site); }
 
   // The table of blocks, which by itself changes no level or balance. Listing returns false if the
   // address is listed already, or the host is out of memory.
   bool list(const void* address, const Block& block) noexcept;
-  // A quicker way for a block in no pool. It also returns false if more must be kept of blocks.
-  bool list_packed(const void* address, int64_t size, Charge charge) noexcept;
+  // The quick way, for a block in no pool.
+  void list_packed(const void* address, int64_t size, Charge charge) noexcept;
   std::optional<Block> unlist(const void* address) noexcept;
   bool lists(const void* address) noexcept;
+  bool keeps_whole(const void* address) noexcept;
+  bool keeps_any_whole() const noexcept { return keeps_any_whole_.load(std::memory_order_relaxed); }
   Block block_at(const void* address) noexcept;  // an empty one if it is not listed
 
   // A block whose allocator reports no totals, which is always listed. With `was_reserved`, the
@@ -133,10 +138,11 @@ class alignas(64) Ledger {
 
   Moment read_sites(Composition::View view);
   StepCurve read_curve();
+  void enter_backlog() noexcept { const Guard guard(*this); }
   void end_step(bool was_counted) noexcept;
   template <class Action>
   auto with_composition(Action action) {
-    std::lock_guard guard(lock_);
+    const Guard guard(*this);
     return action(composition_);
   }
 
@@ -144,7 +150,7 @@ class alignas(64) Ledger {
   // Calls `action` under the lock, with the table and the observer, which may be null.
   template <class Action>
   auto with_blocks(Action action) {
-    std::lock_guard guard(lock_);
+    const Guard guard(*this);
     const auto done = [this](Ledger*) { note_what_is_listed(); };
     const std::unique_ptr<Ledger, decltype(done)> on_return(this, done);
     return action(blocks_, observer_.get());
@@ -161,15 +167,30 @@ class alignas(64) Ledger {
     Extremes extremes;
   };
 
+  // Holds the lock, with nothing left in the backlog.
+  class Guard {
+   public:
+    explicit Guard(Ledger& ledger) noexcept : ledger_(ledger), lock_(ledger.lock_) {
+      if (!ledger.backlog_.is_empty()) ledger.enter_reports();
+    }
+    ~Guard() { ledger_.decide_what_may_wait(); }
+
+   private:
+    Ledger& ledger_;
+    const std::lock_guard<SpinLock<LockRank::kLedger>> lock_;
+  };
+
+  void enter_reports() noexcept;
+  void enter(const Report& report) noexcept;
+  void decide_what_may_wait() noexcept;
   void change_levels(int64_t allocated, int64_t reserved, Charge charge = {}) noexcept;
   void note_what_is_listed() noexcept {
     lists_any_.store(blocks_.size() != 0, std::memory_order_relaxed);
-    lists_any_whole_.store(blocks_.has_any_whole(), std::memory_order_relaxed);
+    keeps_any_whole_.store(blocks_.has_any_whole(), std::memory_order_relaxed);
   }
   bool add_packed(const void* address, int64_t size, Charge charge) noexcept;
   bool add_to_table(const void* address, Block block) noexcept;
   std::optional<Block> take_from_table(const void* address) noexcept;
-  void report_unusual_free(int64_t change, const void* address) noexcept;
   bool free_unusual_block(const void* address, bool stays_reserved) noexcept;
   void tell_of_free(const Block& block) noexcept;
   void fill_details(Details& details) const noexcept;
@@ -181,14 +202,17 @@ class alignas(64) Ledger {
 
   static const ForkHandler fork_handler;
 
+  // A report touches only the members up to cached_, which share a line of the CPU's cache.
+  Backlog backlog_;
   SpinLock<LockRank::kLedger> lock_;
-  std::atomic<bool> lists_any_{false}, lists_any_whole_{false};
+  std::atomic<bool> lists_any_{false}, keeps_any_whole_{false};
   std::atomic<bool> is_used_{false};
   bool allocated_reported_ = false;
   bool reserved_reported_ = false;
+  int64_t highest_total_to_wait_ = -1;  // a report of a higher total is entered at once
+  Levels cached_;                       // the backlog's reports included
   Levels now_;
   Extremes running_;
-  Levels cached_;
   int64_t allocated_in_pools_ = 0;
   int64_t ticks_peak_outside_pools_ = 0;
   int64_t allocations_ = 0;
@@ -232,6 +256,11 @@ void for_each_used_ledger(Action action) {
   }
 }
 
+// Ends the step in every ledger. See Steps::end().
+void finish_step(int64_t finished, bool was_counted) noexcept;
+// From now on, `listener` hears of each change in any ledger's levels as it happens.
+void follow_levels(decltype(Hooks::levels_changed)::Function listener) noexcept;
+
 // All figures are unknown once the job has put in an allocator of its own.
 inline Figures if_trustworthy(int space, const Figures& figures) noexcept {
   return backend_of(space).is_displaced() ? Figures() : figures;
@@ -241,6 +270,6 @@ inline Figures if_trustworthy(int space, const Figures& figures) noexcept {
 inline std::atomic<bool> caching_is_off{false};
 
 // Whether the ledgers have observers. Every block is listed while they do.
-inline std::atomic<bool> is_observed{false};
+inline RareFlag is_observed;
 
 }  // namespace memwatch

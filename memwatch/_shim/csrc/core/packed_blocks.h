@@ -3,7 +3,6 @@
 // Open addressing, since a node for each block would cost more memory than that, and a malloc.
 #pragma once
 
-#include <atomic>
 #include <cstdint>
 #include <vector>
 
@@ -22,17 +21,15 @@ struct PackedBlock {
   static PackedBlock of(const void* address, int64_t size, Charge charge) noexcept {
     return {address, uint64_t(size), charge.site, charge.is_sampled, charge.birth};
   }
-  Charge charge() const noexcept { return {SiteId(site), bool(is_sampled), birth}; }
+  Charge charge() const noexcept { return {SiteId(site), bool(is_sampled), 0, birth}; }
 };
 
 class PackedBlocks {
  public:
   size_t size() const noexcept { return count_; }
 
-  // The one call that needs no lock. Memory that has been freed meanwhile may be prefetched too.
   void prefetch(const void* address) const noexcept {
-    const uintptr_t first = first_slot_.load(std::memory_order_relaxed);
-    __builtin_prefetch(reinterpret_cast<void*>(first + home_of(address) * sizeof(PackedBlock)), 1);
+    __builtin_prefetch(slots_.data() + home_of(address), 1);
   }
 
   PackedBlock* find(const void* address) noexcept {
@@ -62,11 +59,10 @@ class PackedBlocks {
 
   // Later slots move back into the gap, so that a search can stop at the first empty one.
   void erase(PackedBlock* slot) noexcept {
-    const size_t mask = mask_.load(std::memory_order_relaxed);
     size_t gap = slot - slots_.data();
-    for (size_t next = (gap + 1) & mask; unlikely(slots_[next].address != nullptr);
-         next = (next + 1) & mask) {
-      if (((next - home_of(slots_[next].address)) & mask) < ((next - gap) & mask)) continue;
+    for (size_t next = (gap + 1) & mask_; unlikely(slots_[next].address != nullptr);
+         next = (next + 1) & mask_) {
+      if (((next - home_of(slots_[next].address)) & mask_) < ((next - gap) & mask_)) continue;
       slots_[gap] = slots_[next];
       gap = next;
     }
@@ -80,13 +76,13 @@ class PackedBlocks {
   size_t home_of(const void* address) const noexcept {
     uint64_t hash = reinterpret_cast<uintptr_t>(address) * 0x9e3779b97f4a7c15;
     hash = (hash ^ hash >> 32) * 0x9e3779b97f4a7c15;  // once would cluster evenly spaced blocks
-    return hash >> 32 & mask_.load(std::memory_order_relaxed);
+    return hash >> 32 & mask_;
   }
 
   PackedBlock& slot_for(const void* address) noexcept {
     size_t place = home_of(address);
     while (unlikely((slots_[place].address != nullptr) & (slots_[place].address != address))) {
-      place = (place + 1) & mask_.load(std::memory_order_relaxed);
+      place = (place + 1) & mask_;
     }
     return slots_[place];
   }
@@ -94,15 +90,14 @@ class PackedBlocks {
   [[gnu::noinline]] void resize(size_t room) {
     std::vector<PackedBlock> earlier(room);
     earlier.swap(slots_);
-    first_slot_ = reinterpret_cast<uintptr_t>(slots_.data()), mask_ = room - 1;
+    mask_ = room - 1;
     for (const PackedBlock& block : earlier) {
       if (block.address) slot_for(block.address) = block;
     }
   }
 
   std::vector<PackedBlock> slots_;
-  size_t count_ = 0;
-  std::atomic<uintptr_t> first_slot_{0}, mask_{0};
+  size_t count_ = 0, mask_ = 0;
 };
 
 }  // namespace memwatch

@@ -9,6 +9,7 @@
 
 #include "base/fork.h"
 #include "base/python.h"
+#include "base/threads.h"
 #include "torch/autograd.h"
 
 namespace memwatch::charging {
@@ -22,9 +23,11 @@ struct Thread {
   // A thread's first blocks are all exact, so that a short script's profile is, and a model's
   // weights.
   int exact_blocks_left = 1 << 14;
+  uint32_t serial = 0;
   uint64_t random = 0;  // of its own, so that the job's generators are untouched
 
   [[gnu::cold, gnu::noinline]] void start() noexcept {
+    serial = threads::serial();
     context.modes = &c10::AutogradState::get_tls_state();
     context.autograd_thread = at::RecordFunction::currentThreadId();
     // Threads and ranks that drew alike would all make the same error.
@@ -63,6 +66,11 @@ const ForkHandler fork_handler([] {
   if (slot != std::end(paused_threads)) *slot = 0;
 }
 
+[[gnu::noinline]] ProfileMode mode_after_any_pause() noexcept {
+  if (is_paused) wait_for_the_pause();
+  return is_observed ? ProfileMode::kExact : profile_mode.load();
+}
+
 }  // namespace
 
 sites::TextId set_optimizer(sites::TextId optimizer) noexcept {
@@ -81,18 +89,15 @@ bool is_thread_paused(pthread_t thread) noexcept {
   return std::count(std::begin(paused_threads), std::end(paused_threads), thread) != 0;
 }
 
-Charge for_new_block(const site_finder::Request& request, int64_t granule,
-                     bool& is_new_site) noexcept {
-  if (unlikely(is_paused.load(std::memory_order_relaxed))) wait_for_the_pause();
-  ProfileMode mode = profile_mode.load(std::memory_order_relaxed);
-  if (unlikely(is_observed.load(std::memory_order_relaxed))) mode = ProfileMode::kExact;
-  if (unlikely(mode == ProfileMode::kOff || request.bytes <= 0)) return {};
+Charge for_new_block(site_finder::Request request, int64_t granule) noexcept {
+  const ProfileMode mode =
+      RareFlag::any() ? mode_after_any_pause() : profile_mode.load(std::memory_order_relaxed);
+  if (unlikely(mode == ProfileMode::kOff) || unlikely(request.bytes <= 0)) return {};
 
   Thread* thread = &this_thread;
   asm("" : "+r"(thread));  // or the compiler would look the thread-local up at each use
   if (unlikely(thread->random == 0)) thread->start();
-  thread->last_request.bytes = request.bytes;
-  thread->last_request.caller = request.caller;
+  thread->last_request = request;
   site_finder::Context& context = thread->context;
   const uint64_t next_node = at::sequence_number::peek();
   context.new_nodes = next_node - std::exchange(context.next_node, next_node);
@@ -102,16 +107,15 @@ Charge for_new_block(const site_finder::Request& request, int64_t granule,
   const bool is_chosen = is_exact | thread->draws((request.bytes + granule - 1) & -granule);
   // However small a node's output, its backward may be large, and will ask for its site.
   if (unlikely(!is_chosen & (context.new_nodes == 0))) return {};
-  const SiteId site = site_finder::find(request, context, is_new_site);
-  return {is_chosen ? site : kNoSite, !is_exact};
+  const SiteId site = site_finder::find(thread->last_request, context);
+  return {is_chosen ? site : kNoSite, !is_exact, thread->serial};
 }
 
 SiteId site_of_last_request(int64_t& bytes) noexcept {
   Thread& thread = this_thread;
   if (profile_mode == ProfileMode::kOff || thread.last_request.bytes == 0) return kNoSite;
   bytes = thread.last_request.bytes;
-  bool is_new;
-  return site_finder::find(thread.last_request, thread.context, is_new);
+  return site_finder::find({bytes, thread.last_request.caller}, thread.context);
 }
 
 SiteId site_of_this_thread() noexcept {
@@ -119,8 +123,7 @@ SiteId site_of_this_thread() noexcept {
   if (this_thread.random == 0) this_thread.start();
   site_finder::Context context = this_thread.context;
   context.new_nodes = 0;
-  bool is_new;
-  return site_finder::find({0, nullptr}, context, is_new);
+  return site_finder::find({0, nullptr}, context);
 }
 
 }  // namespace memwatch::charging

@@ -20,17 +20,14 @@ void pause_for(std::chrono::nanoseconds longest) noexcept;
 // Until this is called a backward pass runs on, so that its caller can be paused after it.
 void pause_backward_too() noexcept;
 bool is_thread_paused(pthread_t thread) noexcept;
-inline std::atomic<bool> is_paused{false};
+inline RareFlag is_paused;
 
 inline bool is_needed() noexcept {
-  return likely(profile_mode.load(std::memory_order_relaxed) != ProfileMode::kOff) ||
-         is_observed.load(std::memory_order_relaxed) || is_paused.load(std::memory_order_relaxed);
+  return profile_mode != ProfileMode::kOff || is_observed || is_paused;
 }
 
-// Call just before allocating, if is_needed(). `granule` is what the allocator rounds sizes up to.
-// Sets `is_new_site` if the site may not have been seen before.
-Charge for_new_block(const site_finder::Request& request, int64_t granule,
-                     bool& is_new_site) noexcept;
+// Call just before allocating. `granule` is what the allocator rounds sizes up to.
+Charge for_new_block(site_finder::Request request, int64_t granule) noexcept;
 
 // For an OOM, while this thread's request has not returned. Sets `bytes` if there is a site.
 SiteId site_of_last_request(int64_t& bytes) noexcept;

@@ -95,7 +95,7 @@ struct Situation {
 Situation situation_of(const Request& request, Context& context) noexcept {
   Situation situation;
   situation.has_grad_mode = context.modes->get_grad_mode();
-  situation.is_captured = unlikely(request.is_captured != nullptr) && request.is_captured();
+  situation.is_captured = RareFlag::any() && request.callbacks && request.callbacks->is_captured();
   situation.has_made_a_node = context.new_nodes != 0;
   situation.optimizer = context.optimizer;
   if (context.may_run_backward) {
@@ -119,7 +119,7 @@ const Codes::Reader reader(state.layout);
 // pass are left out, as they are on the threads that run a GPU's.
 template <class Visit>
 void walk(bool is_in_backward, Visit visit) {
-  if (unlikely(state.layout.top < 0 || is_finalizing())) return;
+  if (unlikely(state.layout.top < 0) || unlikely(is_finalizing())) return;
   void* const thread_state = PyGILState_GetThisThreadState();
   if (unlikely(thread_state == nullptr)) return;
   const auto calls = state.landmarks.module_calls;
@@ -254,7 +254,8 @@ sites::Site classify(const Request& request, const Situation& situation, const F
     site.first_kind = Kind::kActivations;
     if (!autograd::is_recording()) kind_if_kept = Kind::kOther;
   }
-  const bool is_workspace = request.is_for_workspaces && request.is_for_workspaces(request.caller);
+  const bool is_workspace =
+      request.callbacks && request.callbacks->is_for_workspaces(request.caller);
   if (const auto known = is_workspace ? Kind::kWorkspace : frames.kind) {
     site.first_kind = *known;
     kind_if_kept.reset();
@@ -419,8 +420,10 @@ void close_scope(uint64_t id) noexcept {
   open.erase(std::remove_if(open.begin(), open.end(), is_closing), open.end());
 }
 
-SiteId find(const Request& request, Context& context, bool& is_new) noexcept {
-  std::lock_guard guard(state.lock);
+[[gnu::hot, gnu::flatten, gnu::noinline]] SiteId find(const Request& request,
+                                                      Context& context) noexcept {
+  std::unique_lock guard(state.lock);
+  bool is_new = false;
   const Situation situation = situation_of(request, context);
   const uint64_t key = with_size(key_of(request, situation), request, situation);
   const SiteCache::Entry* const entry = cache.find(key, context.place_in_cache);
@@ -434,6 +437,8 @@ SiteId find(const Request& request, Context& context, bool& is_new) noexcept {
                     std::min<uint64_t>(context.new_nodes, 64),
                     [site](NodeTable::Origin& origin) { origin.site = site; });
   }
+  guard.unlock();
+  if (unlikely(is_new) && request.callbacks) request.callbacks->after_new_site();
   return site;
 }
 

@@ -13,12 +13,17 @@
 
 namespace memwatch::site_finder {
 
+// What a back end can add to a site. Most blocks need none of these calls.
+struct Callbacks {
+  bool (*is_for_workspaces)(const void* caller);
+  bool (*is_captured)();     // asked only while a RareFlag is on
+  void (*after_new_site)();  // with no lock held, if the site may not have been seen before
+};
+
 struct Request {
   int64_t bytes;
   const void* caller;
-  // Most blocks need no answer to these. Null is no.
-  bool (*is_for_workspaces)(const void* caller) = nullptr;
-  bool (*is_captured)() = nullptr;
+  const Callbacks* callbacks = nullptr;
 };
 
 // Code objects that the walk looks out for, which Python keeps alive.
@@ -62,8 +67,7 @@ struct Context {
   uint64_t first_node_of_model_call = 0;
 };
 
-// Sets `is_new` if the site may not have been seen before.
-SiteId find(const Request& request, Context& context, bool& is_new) noexcept;
+SiteId find(const Request& request, Context& context) noexcept;
 
 sites::TextId intern(std::string_view text) noexcept;
 struct NamedFrame {

@@ -45,12 +45,9 @@ void counted_free(void* block) {
 c10::DataPtr counted_allocate(c10::Allocator* allocator, size_t bytes) try {
   const size_t smallest = smallest_counted_tensor_bytes.load(std::memory_order_relaxed);
   if (bytes < smallest) return torch_allocate(allocator, bytes);
-  if (is_observed.load(std::memory_order_relaxed)) settle_tracker();
-  Charge charge;
-  if (bool is_new_site; charging::is_needed()) {
-    const site_finder::Request request{static_cast<int64_t>(bytes), __builtin_return_address(0)};
-    charge = charging::for_new_block(request, /*granule=*/1, is_new_site);
-  }
+  if (is_observed) settle_tracker();
+  const site_finder::Request request{static_cast<int64_t>(bytes), __builtin_return_address(0)};
+  const Charge charge = charging::for_new_block(request, /*granule=*/1);
   c10::DataPtr block = torch_allocate(allocator, bytes);
   if (block.compare_exchange_deleter(torch_free, counted_free) && block) {
     ledger_of(smallest == 0 ? kCpu : kLargeTensors).allocate_direct(block.get(), bytes, charge);

@@ -29,10 +29,7 @@ struct NativeBackend final : Backend {
   constexpr NativeBackend() : Backend("cuda", 0, static_cast<int>(c10::kCUDA)) {}
 
   bool is_displaced() const noexcept override { return shim != nullptr && caching::get() != shim; }
-  void identify_blocks(bool are_observed) const override {
-    if (are_observed) frees_are_checked = true;
-    late_start::need_trace();
-  }
+  void identify_blocks() const override { late_start::need_trace(); }
   void note_workspaces() const override { cuda::note_workspaces(); }
   void start_sampling() const override { sampled_stats::start(); }
   void sample_now() const override {

@@ -28,20 +28,18 @@ namespace memwatch::cuda {
   PeakTracker::with(ledger_of(c10::cuda::current_device()), [](auto& own, auto&) { own.settle(); });
 }
 
+inline void after_new_site() {
+  note_workspaces();  // a workspace is known as such only after it has been allocated
+  outside::measure_context();
+}
+
+inline constexpr site_finder::Callbacks kCallbacks{
+    workspaces::are_allocated_by,
+    [] { return captures::any_is_open && captures::is_capturing_here(); }, after_new_site};
+
 [[gnu::always_inline]] inline Charge charge_for(size_t size, const void* caller, int64_t granule) {
-  if (!charging::is_needed()) return {};
-  if (is_observed.load(std::memory_order_relaxed)) settle_tracker();
-  bool is_new_site = false;
-  site_finder::Request request{static_cast<int64_t>(size), caller, workspaces::are_allocated_by};
-  if (unlikely(!captures::is_quiet.load(std::memory_order_relaxed))) {
-    request.is_captured = captures::is_capturing_here;
-  }
-  const Charge charge = charging::for_new_block(request, granule, is_new_site);
-  if (unlikely(is_new_site)) {
-    note_workspaces();  // a workspace is known as such only after it has been allocated
-    outside::measure_context();
-  }
-  return charge;
+  if (RareFlag::any() && is_observed) settle_tracker();
+  return charging::for_new_block({static_cast<int64_t>(size), caller, &kCallbacks}, granule);
 }
 
 }  // namespace memwatch::cuda

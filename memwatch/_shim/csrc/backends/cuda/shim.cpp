@@ -29,7 +29,7 @@ Handles& handles = *new Handles;
 thread_local bool oom_was_observed = false;
 
 void before_allocating_raw(size_t size) {
-  if (events::is_on.load(std::memory_order_relaxed) && size != 0) {
+  if (events::is_on && size != 0) {
     timing::device_last_allocated_on = c10::cuda::current_device();
   }
 }
@@ -39,17 +39,16 @@ void before_allocating_raw(size_t size) {
   if (!std::exchange(oom_was_observed, false)) report_oom(size);
 }
 
-[[gnu::noinline]] void list_whole(const Call& call, const void* address, size_t requested_bytes) {
-  Block block{call.size, static_cast<int64_t>(requested_bytes), call.charge};
-  block.pool = call.pool;
-  if (call.size > 0) pools::list(call.device, address, block);
-}
-
-void list(const Call& call, const void* address, size_t requested_bytes) {
-  if (unlikely(call.pool != kNoPool || call.size <= 0) ||
-      unlikely(!ledger_of(call.device).list_packed(address, call.size, call.charge))) {
-    list_whole(call, address, requested_bytes);
+[[gnu::noinline]] void list_with_care(const Call& call, const void* address,
+                                      size_t requested_bytes) {
+  if (call.size > 0 && (call.pool != kNoPool || is_observed)) {
+    Block block{call.size, static_cast<int64_t>(requested_bytes), call.charge};
+    block.pool = call.pool;
+    pools::list(call.device, address, block);
+  } else if (call.size > 0 && (call.charge || call.device != counter::devices.home)) {
+    ledger_of(call.device).list_packed(address, call.size, call.charge);
   }
+  if (pools::flags.bytes_are_stale) pools::reconcile();
 }
 
 template <class Allocate>
@@ -57,15 +56,13 @@ template <class Allocate>
                                                Allocate allocate) try {
   const Charge charge = charge_for(size, caller, kGranuleBytes);
   Call call(Call::kAllocate, counter::device_for_allocation());
-  if (likely(bool(charge)) || is_observed.load(std::memory_order_relaxed) ||
-      call.device != counter::devices.home.load(std::memory_order_relaxed)) {
-    call.is_about(Subject::kListed);
-    call.charge = charge;
-    if (likely(call.device >= 0)) ledger_of(call.device).prepare_charge(charge);
-  }
+  call.charge = charge;
   auto block = allocate();
-  if (likely(call.is_special())) list(call, address_of(block), size);
-  if (unlikely(pools::flags.bytes_are_stale.load(std::memory_order_relaxed))) pools::reconcile();
+  if (RareFlag::any() || unlikely(call.subject == Subject::kInPool)) {
+    list_with_care(call, address_of(block), size);
+  } else if (likely(call.charge && call.size > 0)) {
+    ledger_of(call.device).list_packed(address_of(block), call.size, call.charge);
+  }
   return block;
 } catch (const c10::OutOfMemoryError&) {
   report_if_unobserved(size);
@@ -114,7 +111,7 @@ void Shim::init(int device_count) {
   const void* const caller = __builtin_return_address(0);
   c10::DataPtr block =
       unlikely(mode::is_direct()) ? allocate_uncached(size, caller) : allocate_cached(size, caller);
-  if (unlikely(events::is_on.load(std::memory_order_relaxed)) && size != 0) {
+  if (RareFlag::any() && events::is_on && size != 0) {
     timing::device_last_allocated_on = block.device().index();
   }
   return block;
@@ -292,7 +289,7 @@ caching::CheckpointDelta Shim::setCheckpointPoolState(
   const Charge charge = charge_for(kSamplingBytes, nullptr, 1);
   caching::CheckpointDelta delta = [&] {
     Call call(Call::kAllocate, device);
-    call.is_about(Subject::kInPool);
+    call.subject = Subject::kInPool;
     return native_.setCheckpointPoolState(device, std::move(state));
   }();
   for (void* address : delta.ptrs_freed) {

@@ -51,14 +51,12 @@ thread_local Request* this_request = nullptr;
 thread_local aclrtStream stream_of_oom = nullptr;
 
 Charge charge_for(size_t bytes, const void* caller) {
-  if (is_observed.load(std::memory_order_relaxed)) {
+  if (is_observed) {
     for (size_t device = 0; device < capacities.size(); ++device) {
       PeakTracker::with(ledger_of(device), [](auto& tracker, auto&) { tracker.settle(); });
     }
   }
-  if (!charging::is_needed()) return {};
-  bool is_new_site;
-  return charging::for_new_block({static_cast<int64_t>(bytes), caller}, kGranuleBytes, is_new_site);
+  return charging::for_new_block({static_cast<int64_t>(bytes), caller}, kGranuleBytes);
 }
 
 // A compiled graph's blocks can come by ways that make no request.

@@ -89,10 +89,7 @@ bool is_a_cached_block(const c10::DataPtr& block, size_t bytes) noexcept {
 
 c10::DataPtr counted_allocate(at::HostAllocator* allocator, size_t bytes) {
   const int64_t size = bytes;
-  Charge charge;
-  if (bool is_new_site; charging::is_needed()) {
-    charge = charging::for_new_block({size, __builtin_return_address(0)}, 1, is_new_site);
-  }
+  const Charge charge = charging::for_new_block({size, __builtin_return_address(0)}, /*granule=*/1);
   c10::DataPtr block = torch_allocate(allocator, bytes);
   if (!is_a_cached_block(block, bytes)) return block;
   std::unique_lock lock(totals_lock);

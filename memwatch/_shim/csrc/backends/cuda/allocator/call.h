@@ -4,7 +4,7 @@
 // calling thread, so they learn those from here, and leave the block's true size in return.
 #pragma once
 
-#include <atomic>
+#include <utility>
 
 #include "backends/cuda/torch/native.h"
 #include "core/ledger.h"
@@ -13,10 +13,6 @@ namespace memwatch::cuda {
 
 // What the native allocator rounds sizes up to.
 constexpr int64_t kGranuleBytes = 512;
-
-// Set for good once a pool, a second device or a listed block comes into play. Until then, a free
-// goes straight to the native allocator, and a report needs no thread-local.
-inline std::atomic<bool> frees_are_checked{false};
 
 class Call {
  public:
@@ -47,13 +43,6 @@ class Call {
 
   // If there is one, this thread may hold the native allocator's lock.
   static Call* innermost() noexcept { return this_thread_.innermost; }
-
-  // An ordinary call is for an unlisted block on the home device.
-  bool is_special() const noexcept { return subject != Subject::kUnlisted; }
-  void is_about(Subject listed) noexcept {
-    if (unlikely(!frees_are_checked.load(std::memory_order_relaxed))) frees_are_checked = true;
-    subject = listed;
-  }
 
   const Kind kind;
   const DeviceIndex device;

@@ -40,7 +40,7 @@ State& state = *new State;
 class Change {
  public:
   Change() : guard_(state.mutex) {}
-  ~Change() { is_quiet = state.routes.empty() && state.captures.empty(); }
+  ~Change() { any_is_open = !state.routes.empty() || !state.captures.empty(); }
 
  private:
   const std::lock_guard<decltype(State::mutex)> guard_;
@@ -134,7 +134,7 @@ bool is_routed(DeviceIndex device, cudaStream_t stream) {
   // This comes first, because the filter of a graph that failed can outlive the graph, and reads it
   // when the stream is capturing. It also covers captures that torch did not begin.
   const bool capturing = is_capturing(stream);
-  if (is_quiet) return capturing;
+  if (!any_is_open) return capturing;
   std::lock_guard guard(state.mutex);
   if (capturing) {
     for (Capture& capture : state.captures) capture.has_begun |= capture.stream == stream;
@@ -187,7 +187,7 @@ std::vector<Finished> take_finished() {
 // Counted before the check, so that either this sees a new capture or the capture sees this.
 NoCaptureGuard::NoCaptureGuard() : granted_(true) {
   ++state.guards;
-  if (is_quiet) return;
+  if (!any_is_open) return;
   std::lock_guard guard(state.mutex);
   granted_ = std::none_of(state.captures.begin(), state.captures.end(), is_under_way);
   if (!granted_) --state.guards;

@@ -4,19 +4,19 @@
 // and Inductor's warm-up use it too.
 #pragma once
 
-#include <atomic>
 #include <functional>
 #include <optional>
 #include <vector>
 
 #include "backends/cuda/torch/native.h"
+#include "base/rare_flag.h"
 
 namespace memwatch::cuda::captures {
 
 using Filter = std::function<bool(cudaStream_t)>;
 
-// Whether there is neither a routing nor a capture. It lets the usual allocation go without a lock.
-inline std::atomic<bool> is_quiet{true};
+// Whether there is a routing or a capture. It lets the usual allocation go without a lock.
+inline RareFlag any_is_open;
 
 // Returns whether this routing announces a capture. If so, every NoCaptureGuard has ended by then.
 bool begin_routing(const PoolKey& pool, const Filter& filter);

@@ -7,7 +7,6 @@
 #include <string_view>
 #include <vector>
 
-#include "backends/cuda/allocator/call.h"
 #include "base/warning.h"
 #include "core/ledger.h"
 
@@ -26,9 +25,7 @@ struct State {
   bool enabled = true;
 };
 State& state = *new State;
-// Every free reads these, so they are not behind a pointer.
-bool native_is_stuck_uncached = false;
-bool native_was_disabled = false;
+RareFlag native_is_stuck_uncached, native_was_disabled;
 
 // The native allocator reads its variables once, into a static, when first asked anything that
 // depends on them. They are put back at once for child processes. Replacing a value moves nothing
@@ -67,7 +64,6 @@ void take_over() {
   make_native_cache();
   state.enabled = !native_was_disabled;
   native_is_stuck_uncached = native_refuses_to_cache();
-  if (was_uncached()) frees_are_checked = true;
   if (native_is_stuck_uncached) {
     warn("torch turned caching off before memwatch started, so older tensors are not counted and ",
          "graphs cannot be captured. ", "Set MEMWATCH=1, or call memwatch.enable() sooner.");

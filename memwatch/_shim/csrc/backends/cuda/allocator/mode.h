@@ -19,7 +19,7 @@ Mode decide();
 // torch reads its variable at the first allocation, so a job may set it after `import torch`.
 inline bool is_direct() {
   const Mode known = current.load(std::memory_order_acquire);
-  return (unlikely(known == Mode::kUndecided) ? decide() : known) == Mode::kDirect;
+  return unlikely(known != Mode::kCached) && (known == Mode::kDirect || decide() == Mode::kDirect);
 }
 
 // The deleter of the native allocator's blocks. Valid once is_direct() has been called.

@@ -16,10 +16,11 @@
 namespace memwatch::cuda::outside {
 namespace {
 
+std::atomic<uint64_t> seen[1 << 10];
+
 // A kernel is loaded at its first launch, and a communicator connects at its first use.
 // A key that is taken for an earlier one, or is measured twice, does no harm.
 [[gnu::always_inline]] inline bool is_first_use(uintptr_t key) noexcept {
-  static std::atomic<uint64_t> seen[1 << 10];
   const uint64_t bit = key * 0x9e3779b97f4a7c15 >> 48;
   std::atomic<uint64_t>& word = seen[bit / 64];
   if (likely(word.load(std::memory_order_relaxed) >> bit % 64 & 1)) return false;
@@ -54,7 +55,7 @@ class Wrapper {
   }
 
  private:
-  static int call(Arguments... arguments) {
+  [[gnu::hot]] static int call(Arguments... arguments) {
     if (unlikely(is_due(arguments...))) return measure(arguments...);
     return original()(arguments...);
   }
@@ -103,8 +104,10 @@ struct NcclId {
 
 template <int kId, class... Arguments>
 using Always = Wrapper<kId, When::kAlways, Arguments...>;
+// Each dim3 is passed in two registers. As two integers, it stays in them.
 template <int kId>
-using Launch = Wrapper<kId, When::kFirstLaunch, Pointer, dim3, dim3, Pointer, size_t, Pointer>;
+using Launch = Wrapper<kId, When::kFirstLaunch, Pointer, uint64_t, uint32_t, uint64_t, uint32_t,
+                       Pointer, size_t, Pointer>;
 // After two buffers and a count come its enums, and then the communicator and the stream.
 template <int kId, class... Enums>
 using Collective =

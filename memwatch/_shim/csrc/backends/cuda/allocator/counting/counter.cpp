@@ -6,19 +6,24 @@
 namespace memwatch::cuda::counter {
 namespace {
 
-void on_allocated_bytes(int64_t bytes) noexcept {
-  const DeviceIndex home = devices.home.load(std::memory_order_relaxed);
-  if (likely(frees_are_checked.load(std::memory_order_relaxed))) {
-    auto& [call, freeing] = Call::this_thread();
-    if (call == nullptr && likely(freeing != nullptr)) {
-      return ledger_of(home).report_free(bytes, std::exchange(freeing, nullptr));
-    }
-    if (likely(call != nullptr && call->is_special())) {
-      call->size = ledger_of(call->device).set_cached_allocated(bytes, call->subject, call->charge);
-      return;
-    }
+[[gnu::noinline]] void report_with_care(int64_t bytes, Call& call) noexcept {
+  if (call.subject != Subject::kUnlisted) {
+    call.size = ledger_of(call.device).set_cached_allocated(bytes, call.subject, call.charge);
+  } else if (const DeviceIndex home = devices.home; home >= 0) {
+    ledger_of(home).set_cached_allocated(bytes, Subject::kUnlisted);
   }
-  if (likely(home >= 0)) ledger_of(home).set_cached_allocated(bytes, Subject::kUnlisted);
+}
+
+void on_allocated_bytes(int64_t bytes) noexcept {
+  auto& [call, freeing] = Call::this_thread();
+  if (call == nullptr) {
+    const DeviceIndex home = devices.home.load(std::memory_order_relaxed);
+    if (likely(home >= 0)) ledger_of(home).report(bytes, {}, std::exchange(freeing, nullptr));
+  } else if (likely(call->kind == Call::kAllocate && call->subject == Subject::kUnlisted)) {
+    call->size = ledger_of(call->device).report(bytes, call->charge, nullptr);
+  } else {
+    report_with_care(bytes, *call);
+  }
 }
 
 void on_reserved_bytes(int64_t bytes) noexcept {
@@ -44,7 +49,6 @@ void devices_are_ready() {
   DeviceIndex home = Call::kAnyDevice;
   if (devices.several_are_used || devices.home.compare_exchange_strong(home, device)) return;
   if (home == device) return;
-  frees_are_checked = true;
   devices.several_are_used = true;
 }
 

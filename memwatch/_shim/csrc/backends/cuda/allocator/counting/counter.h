@@ -17,7 +17,7 @@ void devices_are_ready();
 
 struct Devices {
   std::atomic<DeviceIndex> count{0};  // in view
-  std::atomic<bool> several_are_used{false};
+  RareFlag several_are_used;
   // The first to be used. A block that no ledger lists is on this one.
   std::atomic<DeviceIndex> home{Call::kAnyDevice};
 };
@@ -28,8 +28,8 @@ void note_device(DeviceIndex device) noexcept;
 inline DeviceIndex device_for_allocation() noexcept {
   DeviceIndex device = 0;
   if (devices.count.load(std::memory_order_relaxed) > 1 &&
-      c10::cuda::GetDevice(&device) == cudaSuccess &&
-      device != devices.home.load(std::memory_order_relaxed)) {
+      likely(c10::cuda::GetDevice(&device) == cudaSuccess) &&
+      unlikely(device != devices.home.load(std::memory_order_relaxed))) {
     note_device(device);
   }
   return device;

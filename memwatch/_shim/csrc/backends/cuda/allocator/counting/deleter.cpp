@@ -11,14 +11,14 @@ namespace memwatch::cuda::deleter {
 namespace {
 
 const ForkHandler fork_handler([] {
-  if (native != nullptr && native->initialized()) frees_are_checked = is_forked_child = true;
+  if (native != nullptr && native->initialized()) is_forked_child = true;
 });
 
 void free_natively(void* address, DeviceIndex device, const std::optional<Block>& block) try {
   Call call(Call::kFree, device);
   call.address = address;
   if (block) {
-    call.is_about(subject_of(block));
+    call.subject = subject_of(block);
     call.charge = block->charge;
   }
   mode::native_deleter(address);
@@ -54,25 +54,20 @@ bool anything_is_due() noexcept {
   return pools::flags.release_is_due || direct::has_deferred_frees();
 }
 
-// Returns false if the free needs care. That includes the workspaces that a graph may use.
-bool prepare_ordinary_free(const void* address) noexcept {
-  Call::Thread& thread = Call::this_thread();
+// Whether a free needs no Call. The workspaces that a graph may use are kept whole, and so do.
+bool is_ordinary(const void* address, const Call::Thread& thread) noexcept {
   const bool is_nested = thread.innermost != nullptr || thread.freeing != nullptr;
-  if (unlikely(is_nested || is_forked_child || anything_is_due() || mode::was_uncached() ||
-               direct::has_live_blocks())) {
+  if (is_nested || is_forked_child || anything_is_due() || mode::was_uncached() ||
+      direct::has_live_blocks()) {
     return false;
   }
-  const DeviceIndex home = counter::devices.home.load(std::memory_order_relaxed);
-  if (unlikely(counter::devices.several_are_used || home < 0)) {
-    return device_that_lists(address) < 0;
-  }
-  if (unlikely(!ledger_of(home).prepare_free(address))) return false;
-  thread.freeing = address;
-  return true;
+  const DeviceIndex home = counter::devices.home;
+  if (counter::devices.several_are_used || home < 0) return device_that_lists(address) < 0;
+  return !ledger_of(home).keeps_any_whole() || !ledger_of(home).keeps_whole(address);
 }
 
-[[gnu::cold, gnu::noinline]] void free_with_care(void* address) try {
-  if (address == nullptr || is_forked_child) return;
+[[gnu::cold, gnu::noinline]] void free_with_a_call(void* address) try {
+  if (is_forked_child) return;
   workspaces::take_over(address) ? free_unused_workspaces() : free_now(address, std::nullopt);
   give_back_what_is_due();
 } catch (const std::bad_alloc&) {
@@ -80,15 +75,26 @@ bool prepare_ordinary_free(const void* address) noexcept {
   pools::flags.releasing = false;
 }
 
+[[gnu::noinline]] void free_with_care(void* address, Call::Thread& thread) {
+  if (address == nullptr) return;
+  if (!is_ordinary(address, thread)) return free_with_a_call(address);
+  thread.freeing = address;
+  mode::native_deleter(address);
+}
+
 }  // namespace
 
 // An ordinary free is a tail call. See docs/architecture.md.
 [[gnu::hot, gnu::flatten]] void free_block(void* address) {
-  const bool is_checked = frees_are_checked.load(std::memory_order_relaxed);
-  const bool is_ordinary =
-      address != nullptr && (unlikely(!is_checked) || prepare_ordinary_free(address));
-  if (is_ordinary) return mode::native_deleter(address);
-  free_with_care(address);
+  Call::Thread& thread = Call::this_thread();
+  const DeviceIndex home = counter::devices.home.load(std::memory_order_relaxed);
+  if (RareFlag::any() || unlikely(thread.innermost != nullptr) ||
+      unlikely(thread.freeing != nullptr) || unlikely(address == nullptr) || unlikely(home < 0) ||
+      unlikely(ledger_of(home).keeps_any_whole())) {
+    return free_with_care(address, thread);
+  }
+  thread.freeing = address;
+  mode::native_deleter(address);
 }
 
 [[gnu::noinline]] void free_unused_workspaces() {

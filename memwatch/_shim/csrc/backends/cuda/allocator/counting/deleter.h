@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/cuda/allocator/mode.h"
+#include "base/rare_flag.h"
 
 namespace memwatch::cuda::deleter {
 
@@ -11,7 +12,8 @@ void free_block(void* block);
 
 // Gives a block of the native allocator that deleter, if blocks are to carry it.
 inline void attach_to(c10::DataPtr& block) noexcept {
-  if (likely(mode::wraps_deleters.load(std::memory_order_relaxed))) {
+  if (likely(mode::wraps_deleters.load(std::memory_order_relaxed) &&
+             block.get_deleter() == mode::native_deleter)) {
     (void)block.compare_exchange_deleter(mode::native_deleter, free_block);
   }
 }
@@ -21,6 +23,6 @@ void free_unused_workspaces();
 void give_back_what_is_due() noexcept;
 
 // A forked child cannot use CUDA, and may have inherited any of the shim's locks held.
-inline bool is_forked_child = false;
+inline RareFlag is_forked_child;
 
 }  // namespace memwatch::cuda::deleter

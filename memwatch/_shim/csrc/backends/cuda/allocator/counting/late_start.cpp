@@ -32,8 +32,7 @@ thread_local Pending pending;
 Charge charge_for(const Block& block) noexcept {
   const Call* const call = Call::innermost();
   if (call != nullptr && call->kind == Call::kAllocate) return call->charge;
-  bool is_new_site;
-  return charging::for_new_block({block.requested_bytes, nullptr}, kGranuleBytes, is_new_site);
+  return charging::for_new_block({block.requested_bytes, nullptr}, kGranuleBytes);
 }
 
 void on_allocated_bytes(int64_t bytes) noexcept {

@@ -50,7 +50,7 @@ void begin_routing(const PoolKey& pool, std::function<bool(cudaStream_t)> filter
     if (!filter(stream)) return false;
     Call* const call = Call::innermost();
     if (call == nullptr || call->kind != Call::kAllocate) return true;
-    call->is_about(Subject::kInPool);
+    call->subject = Subject::kInPool;
     call->pool = pool.second;
     return true;
   };

@@ -155,7 +155,6 @@ bool release(const PoolKey& key) {
 }  // namespace
 
 void list(DeviceIndex device, const void* address, Block block) noexcept {
-  if (!frees_are_checked.load(std::memory_order_relaxed)) frees_are_checked = true;
   if (block.pool != kNoPool) block.thread = threads::serial(), block.born = graphs::now();
   if (!ledger_of(device).list(address, block) || block.pool == kNoPool) return;
   std::lock_guard guard(registry.mutex);
@@ -190,7 +189,10 @@ void list_missing_blocks(DeviceIndex device) {
 void reserved_bytes_changed(DeviceIndex device, int64_t total, const Call* call) noexcept {
   std::lock_guard guard(registry.mutex);
   ++registry.segment_changes;
-  if (device == Call::kAnyDevice) return flags.bytes_are_stale.store(true);
+  if (device == Call::kAnyDevice) {
+    flags.bytes_are_stale = true;
+    return;
+  }
   const int64_t change = ledger_of(device).set_cached_reserved(total);
   if (call && call->pool != kNoPool && (change > 0) == (call->kind == Call::kAllocate)) {
     // The job can switch expandable segments off, so any loss may be an unmapping.
@@ -272,7 +274,7 @@ void start_releasing() {
 }
 
 void reference_taken(const PoolKey& key, bool by_mem_pool) {
-  flags.any_exists = frees_are_checked = true;
+  flags.any_exists = true;
   const bool is_first = native->getPoolUseCount(key.first, key.second) == 1;
   std::lock_guard guard(registry.mutex);
   const auto [found, is_new] = registry.pools.try_emplace(key);

@@ -12,8 +12,8 @@ namespace memwatch::cuda::pools {
 struct Flags {
   std::atomic<bool> any_exists{false};  // or has existed
   std::atomic<bool> releasing{false};
-  std::atomic<bool> release_is_due{false};
-  std::atomic<bool> bytes_are_stale{false};
+  RareFlag release_is_due;
+  RareFlag bytes_are_stale;
 };
 inline Flags flags;
 

@@ -72,7 +72,7 @@ void settle(const PoolKey& key, Change change) {
     }
   }
   Call call(Call::kFree, key.first);
-  call.is_about(Subject::kCountedEarlier);
+  call.subject = Subject::kCountedEarlier;
   for (void* block : blocks) mode::native_deleter(block);
 }
 

@@ -5,7 +5,6 @@
 #include <c10/util/flat_hash_map.h>
 
 #include <algorithm>
-#include <atomic>
 #include <mutex>
 
 #include "backends/cuda/allocator/captures.h"
@@ -32,8 +31,7 @@ struct Table {
 };
 Table& table = *new Table;
 // Every free reads these, so they are not behind a pointer.
-std::atomic<size_t> live_count{0};
-std::atomic<bool> any_deferred{false};
+RareFlag any_is_live, any_deferred;
 
 void tell_profiler(void* address, int64_t change, DeviceIndex device) {
   if (!c10::memoryProfilingEnabled()) return;
@@ -90,13 +88,13 @@ void give_back(void* address, const Allocation& block) noexcept {
 }
 
 std::optional<Allocation> take(void* address) {
-  if (live_count == 0) return std::nullopt;
+  if (!any_is_live) return std::nullopt;
   std::lock_guard guard(table.lock);
   const auto found = table.live.find(address);
   if (found == table.live.end()) return std::nullopt;
   Allocation block = std::move(found->second);
   table.live.erase(found);
-  live_count.store(table.live.size(), std::memory_order_relaxed);
+  any_is_live = !table.live.empty();
   return block;
 }
 
@@ -119,7 +117,6 @@ caching::SegmentInfo segment_of(const void* address, const Allocation& block, bo
 
 void* allocate(size_t size, DeviceIndex device, cudaStream_t stream, Charge charge) {
   if (size == 0) return nullptr;
-  frees_are_checked = true;
   void* address = try_allocate(size, device, charge);
   if (address == nullptr) {
     make_room(device);
@@ -129,7 +126,7 @@ void* allocate(size_t size, DeviceIndex device, cudaStream_t stream, Charge char
   {
     std::lock_guard guard(table.lock);
     table.live.emplace(address, Allocation{size, device, stream, {}});
-    live_count.store(table.live.size(), std::memory_order_relaxed);
+    any_is_live = !table.live.empty();
   }
   tell_profiler(address, size, device);
   if (const auto* sanitizer = c10::impl::GPUTrace::get_trace()) {
@@ -158,8 +155,8 @@ bool free(void* address) noexcept try {
   return true;  // a free that cannot be deferred is never made
 }
 
-bool has_live_blocks() noexcept { return live_count.load(std::memory_order_relaxed) != 0; }
-bool has_deferred_frees() noexcept { return any_deferred.load(std::memory_order_relaxed); }
+bool has_live_blocks() noexcept { return any_is_live; }
+bool has_deferred_frees() noexcept { return any_deferred; }
 
 void finish_deferred_frees() noexcept {
   if (!has_deferred_frees()) return;
@@ -181,7 +178,7 @@ std::optional<size_t> size_of(const void* address) {
 }
 
 bool record_stream(const void* address, c10::cuda::CUDAStream stream) {
-  if (live_count == 0) return false;
+  if (!any_is_live) return false;
   std::lock_guard guard(table.lock);
   const auto found = table.live.find(address);
   if (found == table.live.end()) return false;
