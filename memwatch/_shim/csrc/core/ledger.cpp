@@ -69,8 +69,8 @@ void Ledger::enter(const Report& report) noexcept {
   if (report.is_listing) {
     charge.birth = allocations_;
     if (likely(add_packed(report.address, report.bytes, charge))) return;
-    if (!blocks_.has(report.address))
-      add_to_table(report.address, {report.bytes, report.bytes, charge});
+    const Block block{report.bytes, report.bytes, charge};
+    if (!blocks_.has(report.address)) add_to_table(report.address, block);
     return;
   }
   if (report.bytes < 0) {
