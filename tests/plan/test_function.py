@@ -254,7 +254,21 @@ def test_inputs_that_a_setting_sizes_get_a_plan_only_for_the_jobs_own_batch():
     assert_holds(option, lambda: rows_of(512), 0.03, **parts)
 
 
-def test_so_do_rows_that_a_setting_adds_to_the_batch():
+@pytest.mark.parametrize(
+    ("own_batch", "other_rows"),
+    [(512, len), (384, lambda _: 512)],
+    ids=["their size is taken from the batch", "the job has another batch size"],
+)
+def test_either_cure_for_such_inputs_gives_a_plan_that_holds(own_batch, other_rows):
+    def loss(model, rows):
+        return model(rows).sum() + model(rows_of(other_rows(rows))).sum()
+
+    parts = {"make_model": small_model, "loss": loss}
+    option = memwatch.plan(make_step(**parts), rows_of(own_batch), batch_size=2048).options[0]
+    assert_holds(option, lambda: rows_of(2048), 0.03, **parts)
+
+
+def test_rows_that_a_setting_adds_to_the_batch_are_noticed_too():
     step = make_step(make_model=small_model, loss=lambda m, x: m(torch.cat([x, rows_of(64)])).sum())
     with pytest.raises(memwatch.MemwatchError, match="keep 64 rows"):
         memwatch.plan(step, rows_of(64), batch_size=256)
