@@ -228,6 +228,7 @@ class Gpu:
     parts: dict[str, int]
     is_limited: bool = False  # by the fraction, sooner than by the GPU
     kinds: dict[str, int] = field(default_factory=dict)  # the profile's; empty with profiles off
+    kept_bytes: int = 0  # of the activations in `kinds`, those that have outlived their steps
     cache: Cache = field(default_factory=Cache)
     context_bytes: int = 0
     libraries: dict[str, int] = field(default_factory=dict)

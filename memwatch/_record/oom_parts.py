@@ -27,6 +27,7 @@ def _with_kinds(parts: dict[str, int], gpu: Gpu) -> dict[str, int]:
     if not gpu.kinds or rest not in parts:
         return parts
     wanted = {kind: gpu.kinds.get(kind, 0) for kind in _KINDS}
+    wanted["activations"] = max(0, wanted["activations"] - gpu.kept_bytes)
     # The profile also has the tensors in graphs' pools, which are a part of their own.
     pooled_bytes = max(0, sum(gpu.kinds.values()) - gpu.tensor_bytes)
     for kind in (*_OF_A_STEP, part.GRADIENT):

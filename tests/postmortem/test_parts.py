@@ -65,3 +65,19 @@ def test_a_new_report_has_them_on_stderr_and_in_its_file(python, records):
     assert stored["parts"]["free"] == 16 * MiB
     assert stored["parts"]["beyond the limit"] > 3 << 30
     assert sum(stored["parts"].values()) == stored["capacity_bytes"]
+
+
+@pytest.mark.stand_in
+def test_outputs_that_have_outlived_their_steps_are_no_activations_as_in_a_profile(python):
+    code = """
+        import torch
+        torch.cuda.set_per_process_memory_fraction(1 / 16)
+        model, outputs = torch.nn.Tanh(), []
+        inputs = torch.empty(15 << 20, device="cuda", requires_grad=True)
+        optimizer = torch.optim.SGD([inputs])
+        while True:
+            outputs.append(model(inputs))
+            optimizer.step()
+    """
+    said = python.run_code(code, status=1, MEMWATCH=1).stderr
+    assert "GPU: other tensors 240.00 MiB, " in said

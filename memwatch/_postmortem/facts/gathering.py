@@ -237,6 +237,7 @@ def _describe_gpu(
         parts=parts,
         is_limited=is_limited,
         kinds=kinds,
+        kept_bytes=facts.kept_bytes,
         cache=cache,
         context_bytes=outside.context_bytes or FALLBACK_BYTES,
         libraries={n: size for n, size in outside.sizes.items() if n not in (*BASELINE, UNKNOWN)},

@@ -67,7 +67,7 @@ struct OomFacts : ooms::Facts {
 
   MEMWATCH_FIELDS(device, requested_bytes, free_bytes, unix_ns, thread, is_in_backward,
                   is_likely_retried, tensor_bytes, site, stream, is_recorded,
-                  has_expandable_segments, step_ends, figures, floors, profile, symbols)
+                  has_expandable_segments, kept_bytes, step_ends, figures, floors, profile, symbols)
 };
 
 template <class Statistics>

@@ -98,9 +98,11 @@ Oom read(int device) {
           profile::read(device, Composition::kNow),
           ledger.read_sites(Composition::kEverAllocated),
           ledger.read_sites(Composition::kHighs)};
-  // The rules take each site whole, and have the blocks' ages.
-  for (SiteUsage& usage : oom.now.sites) usage.earlier_bytes = 0;
   Facts& facts = oom.facts;
+  for (SiteUsage& usage : oom.now.sites) {
+    facts.kept_bytes += profile::kept_bytes(usage);
+    usage.earlier_bytes = 0;  // the rules take each site whole, and have the blocks' ages
+  }
   facts.device = device;
   facts.unix_ns =
       std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();

@@ -25,6 +25,7 @@ struct Facts {
   int64_t stream = 0;
   int64_t is_recorded = 0;  // whether autograd was recording on the thread that asked
   int64_t has_expandable_segments = 0;
+  int64_t kept_bytes = 0;  // of activations that have outlived their steps
   Steps::Ends step_ends{};
   Figures figures;
   Details details;
