@@ -247,6 +247,15 @@ static void a_backlog_changes_nothing_that_a_reader_sees() {
   }
 }
 
+static void a_block_that_is_kept_whole_just_before_its_free_is_refunded() {
+  ledger.report(512, {20}, nullptr);
+  ledger.list_packed(at(1), 512, {20});
+  assert(!ledger.keeps_whole(at(1)));
+  ledger.with_blocks([](BlockTable& table, BlockObserver*) { assert(table.find(at(1))); });
+  ledger.report(0, {}, at(1));
+  assert(!ledger.lists(at(1)) && ledger.read_sites(Composition::kNow).sites.empty());
+}
+
 static void a_new_peak_has_its_own_time_and_not_its_readers() {
   const auto now_ns = [] { return ledger.read_sites(Composition::kNow).unix_ns; };
   ledger.report(100, {}, nullptr);
@@ -381,6 +390,7 @@ int main(int, char** arguments) {
       CASE(like_steps_are_not_followed_until_the_level_is_well_above_them),
       CASE(unlike_steps_are_followed_only_until_none_has_been_higher_for_a_while),
       CASE(a_backlog_changes_nothing_that_a_reader_sees),
+      CASE(a_block_that_is_kept_whole_just_before_its_free_is_refunded),
       CASE(a_new_peak_has_its_own_time_and_not_its_readers),
       CASE(a_timeline_sees_each_report_at_once),
       CASE(any_rare_flag_is_on_until_the_last_goes_off),

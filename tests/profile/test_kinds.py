@@ -5,6 +5,7 @@ import gc
 import io
 import os
 import threading
+import time
 
 import pytest
 import torch
@@ -96,6 +97,14 @@ def test_another_thread_sees_kept_results_as_such(device):
     with torch.no_grad():
         results = [model(source) for _ in range(12)]
     assert on_a_thread(lambda: kinds(device)) == {"other": 2 + 2 * len(results)}
+
+
+def test_results_that_a_thread_for_each_request_keeps_are_kept(device):
+    model, source, results = Model([Layer()]), source_on(device), []
+    for _ in range(12):
+        results.append(on_a_thread(torch.no_grad()(lambda: model(source))))
+        time.sleep(0.01)  # for the thread to be gone
+    assert kinds(device) == {"other": 2 + 2 * len(results)}
 
 
 def test_outputs_that_outlive_their_step_are_kept_and_this_steps_are_activations(device):

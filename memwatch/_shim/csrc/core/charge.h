@@ -17,7 +17,7 @@ constexpr int64_t kSamplingBytes = 64 << 10;
 struct Charge {
   SiteId site = kNoSite;
   bool is_sampled = false;
-  uint32_t thread = 0;  // that is allocating the block. A listed block has none.
+  uint32_t thread = 0;  // that is allocating the block. It is not kept for the free.
   int64_t birth = 0;  // the ledger's count of allocations, which it fills in as it lists the block
 
   // The bytes that a block of that size stands for.

@@ -75,13 +75,15 @@ void Ledger::enter(const Report& report) noexcept {
   }
   if (report.bytes < 0) {
     charge = {};
-    if (unlikely(observer_ != nullptr)) {
+    PackedBlock* const packed = blocks_.packed.find(report.address);
+    if (likely(packed != nullptr && !observer_)) {
+      charge = packed->charge();
+      blocks_.packed.erase(packed);
+    } else if (unlikely(observer_ || blocks_.has_any_whole())) {
+      // Another thread may have had the block kept whole since its deleter looked.
       const auto block = take_from_table(report.address);
       if (block) charge = block->charge;
-      if (!block) tell_of_free({-report.bytes});
-    } else if (PackedBlock* const block = blocks_.packed.find(report.address)) {
-      charge = block->charge();
-      blocks_.packed.erase(block);
+      if (!block && observer_) tell_of_free({-report.bytes});
     }
   }
   change_levels(report.bytes, 0, charge);
@@ -126,7 +128,7 @@ void Ledger::charge_late(const void* address, Charge charge) {
   const Guard guard(*this);
   Block* const block = blocks_.find(address);
   if (block != nullptr && charge && !block->charge) {
-    block->charge = {charge.site, charge.is_sampled, charge.thread, allocations_};
+    block->charge = {charge.site, charge.is_sampled, 0, allocations_};
     composition_.allocate(charge, block->size, allocations_, now_.allocated);
   }
   note_what_is_listed();
@@ -155,7 +157,7 @@ bool Ledger::lists(const void* address) noexcept {
   return blocks_.has(address);
 }
 
-// No block in the backlog is kept whole.
+// It leaves the backlog alone, or a job with graphs would enter that at every free.
 [[gnu::noinline]] bool Ledger::keeps_whole(const void* address) noexcept {
   std::lock_guard guard(lock_);
   return blocks_.has_whole(address);

@@ -9,7 +9,6 @@
 
 #include "base/fork.h"
 #include "base/python.h"
-#include "base/threads.h"
 #include "torch/autograd.h"
 
 namespace memwatch::charging {
@@ -23,11 +22,11 @@ struct Thread {
   // A thread's first blocks are all exact, so that a short script's profile is, and a model's
   // weights.
   int exact_blocks_left = 1 << 14;
-  uint32_t serial = 0;
+  uint32_t id = 0;  // a later thread may get the same one, as in a server with one for each request
   uint64_t random = 0;  // of its own, so that the job's generators are untouched
 
   [[gnu::cold, gnu::noinline]] void start() noexcept {
-    serial = threads::serial();
+    id = pthread_self() * 0x9e3779b97f4a7c15 >> 32;
     context.modes = &c10::AutogradState::get_tls_state();
     context.autograd_thread = at::RecordFunction::currentThreadId();
     // Threads and ranks that drew alike would all make the same error.
@@ -108,7 +107,7 @@ Charge for_new_block(site_finder::Request request, int64_t granule) noexcept {
   // However small a node's output, its backward may be large, and will ask for its site.
   if (unlikely(!is_chosen & (context.new_nodes == 0))) return {};
   const SiteId site = site_finder::find(thread->last_request, context);
-  return {is_chosen ? site : kNoSite, !is_exact, thread->serial};
+  return {is_chosen ? site : kNoSite, !is_exact, thread->id};
 }
 
 SiteId site_of_last_request(int64_t& bytes) noexcept {

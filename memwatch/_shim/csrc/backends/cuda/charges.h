@@ -28,9 +28,11 @@ namespace memwatch::cuda {
   PeakTracker::with(ledger_of(c10::cuda::current_device()), [](auto& own, auto&) { own.settle(); });
 }
 
-inline void after_new_site() {
+inline void after_new_site() noexcept try {
   note_workspaces();  // a workspace is known as such only after it has been allocated
   outside::measure_context();
+} catch (const std::bad_alloc&) {
+  // The job must not fail for the sake of a kind.
 }
 
 inline constexpr site_finder::Callbacks kCallbacks{
