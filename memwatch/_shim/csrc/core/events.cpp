@@ -117,7 +117,7 @@ void add_mark(std::string_view text) noexcept try {
 }
 
 void add_incident(Event::Kind kind, int device, int64_t bytes) noexcept {
-  if (!is_on) return;
+  if (!is_on.load(std::memory_order_relaxed)) return;
   std::lock_guard guard(queue.lock);
   push({kind, Phase::kNone, static_cast<int16_t>(device), 0, {}, 0, {bytes, 0, 0}});
 }

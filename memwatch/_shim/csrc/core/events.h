@@ -7,7 +7,6 @@
 #include <string_view>
 #include <vector>
 
-#include "base/rare_flag.h"
 #include "core/hooks.h"
 #include "core/labels.h"
 
@@ -46,7 +45,7 @@ struct Batch {
   int64_t dropped = 0;
 };
 
-inline RareFlag is_on;
+inline std::atomic<bool> is_on{false};
 
 int64_t now_ns() noexcept;
 

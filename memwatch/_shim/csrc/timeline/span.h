@@ -47,7 +47,7 @@ class Span {
         range_ = nvtx::begin(label, phase);
       }
     }
-    if (!events::is_on) return;
+    if (!events::is_on.load(std::memory_order_relaxed)) return;
     is_queued_ = events::add_begin(track, label, phase);
     if (phase != Phase::kGraph) stamp_ = device_clock.load()->begin(track, label, phase, depth);
   }

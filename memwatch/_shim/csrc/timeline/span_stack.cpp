@@ -206,7 +206,10 @@ void push_call(Thread& thread, Label label, bool is_wrapper = false) {
 
 }  // namespace
 
-bool are_wanted() noexcept { return events::is_on || nvtx::is_on.load(std::memory_order_relaxed); }
+bool are_wanted() noexcept {
+  return events::is_on.load(std::memory_order_relaxed) ||
+         nvtx::is_on.load(std::memory_order_relaxed);
+}
 
 Place enter_module(uintptr_t module) noexcept {
   return entering([module](Thread& thread) {

@@ -29,7 +29,7 @@ Handles& handles = *new Handles;
 thread_local bool oom_was_observed = false;
 
 void before_allocating_raw(size_t size) {
-  if (events::is_on && size != 0) {
+  if (events::is_on.load(std::memory_order_relaxed) && size != 0) {
     timing::device_last_allocated_on = c10::cuda::current_device();
   }
 }
@@ -111,7 +111,7 @@ void Shim::init(int device_count) {
   const void* const caller = __builtin_return_address(0);
   c10::DataPtr block =
       unlikely(mode::is_direct()) ? allocate_uncached(size, caller) : allocate_cached(size, caller);
-  if (RareFlag::any() && events::is_on && size != 0) {
+  if (unlikely(events::is_on.load(std::memory_order_relaxed)) && size != 0) {
     timing::device_last_allocated_on = block.device().index();
   }
   return block;
