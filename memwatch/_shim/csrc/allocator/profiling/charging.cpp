@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <thread>
 
 #include "base/fork.h"
@@ -41,6 +42,7 @@ struct Thread {
 };
 thread_local Thread this_thread;
 
+RareFlag is_paused;
 std::atomic<Clock::time_point> pause_ends;
 std::atomic<bool> pauses_backward{false};
 std::atomic<pthread_t> paused_threads[64];
@@ -87,6 +89,8 @@ void pause_backward_too() noexcept { pauses_backward = true; }
 bool is_thread_paused(pthread_t thread) noexcept {
   return std::count(std::begin(paused_threads), std::end(paused_threads), thread) != 0;
 }
+
+bool is_needed() noexcept { return profile_mode != ProfileMode::kOff || is_observed || is_paused; }
 
 Charge for_new_block(site_finder::Request request, int64_t granule) noexcept {
   const ProfileMode mode =

@@ -3,7 +3,6 @@
 
 #include <pthread.h>
 
-#include <atomic>
 #include <chrono>
 
 #include "allocator/profiling/site_finder.h"
@@ -20,11 +19,9 @@ void pause_for(std::chrono::nanoseconds longest) noexcept;
 // Until this is called a backward pass runs on, so that its caller can be paused after it.
 void pause_backward_too() noexcept;
 bool is_thread_paused(pthread_t thread) noexcept;
-inline RareFlag is_paused;
 
-inline bool is_needed() noexcept {
-  return profile_mode != ProfileMode::kOff || is_observed || is_paused;
-}
+// Whether for_new_block() would do anything.
+bool is_needed() noexcept;
 
 // Call just before allocating. `granule` is what the allocator rounds sizes up to.
 Charge for_new_block(site_finder::Request request, int64_t granule) noexcept;

@@ -54,7 +54,8 @@ bool anything_is_due() noexcept {
   return pools::flags.release_is_due || direct::has_deferred_frees();
 }
 
-// Whether a free needs no Call. The workspaces that a graph may use are kept whole, and so do.
+// Whether a free needs no Call. A workspace that a graph may use is kept whole, and so needs one.
+// free_block() comes here only for a rare state, so any new one must be a RareFlag.
 bool is_ordinary(const void* address, const Call::Thread& thread) noexcept {
   const bool is_nested = thread.innermost != nullptr || thread.freeing != nullptr;
   if (is_nested || is_forked_child || anything_is_due() || mode::was_uncached() ||

@@ -30,7 +30,6 @@ struct Table {
   std::vector<std::pair<void*, Allocation>> deferred;
 };
 Table& table = *new Table;
-// Every free reads these, so they are not behind a pointer.
 RareFlag any_is_live, any_deferred;
 
 void tell_profiler(void* address, int64_t change, DeviceIndex device) {
